@@ -36,7 +36,8 @@ class Twin:
         self._taken_from: dict[str, set[str]] = defaultdict(set)  # by receptacle
 
         welcome = "-= Welcome to TextWorld, ALFRED! =-"
-        self._show(f"{welcome}\n\n{self._look()}\n\nYour task is to: {game.sentence}")
+        view = self._look(opening=True)
+        self._show(f"{welcome}\n\n{view}\n\nYour task is to: {game.sentence}")
 
     def step(self, command: str) -> None:
         action = self._actions.get(command.strip())
@@ -61,6 +62,7 @@ class Twin:
         self.won = self._goal_holds()
 
     def _possible_actions(self) -> dict[str, Callable[[], str]]:
+        actions: dict[str, Callable[[], str]]
         actions = {"look": self._look, "inventory": self._inventory, "help": self._help}
         flags, held = self.flags, self.held
         for receptacle, place in self.place_of.items():
@@ -166,10 +168,10 @@ class Twin:
             return f"There's nothing special about {thing}."
         return f"This is a {'cold' if words == 'cool' else words.strip()} {thing}."
 
-    def _look(self) -> str:
+    def _look(self, opening: bool = False) -> str:
         here = self.here()
         if not here:
-            around = self._list(self.place_of)
+            around = self._list(self.place_of if opening else [])  # `look` here shows nothing
             return f"You are in the middle of a room. Looking quickly around you, you see {around}."
         # The official engine lists a thing once for each receptacle here that it was taken from.
         loose = [

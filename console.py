@@ -1,0 +1,87 @@
+"""What a run prints: a line per update, success rates with intervals, an episode with its credit."""
+
+import math
+import statistics
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+Record = dict[str, Any]  # a line of one of the run's logs
+_Z = 1.96  # all intervals are 95%
+
+
+def say(text: str) -> None:
+    """Print above the progress bar. A model's text cannot steer the terminal or fail to encode."""
+    text = "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    tqdm.write(text.encode(encoding, "replace").decode(encoding))
+    sys.stdout.flush()
+
+
+def wilson_interval(wins: int, count: int) -> tuple[float, float]:
+    centre = (wins + _Z**2 / 2) / (count + _Z**2)
+    radius = _Z * math.sqrt(wins * (count - wins) / count + _Z**2 / 4) / (count + _Z**2)
+    return max(centre - radius, 0.0), min(centre + radius, 1.0)
+
+
+def update_line(metrics: Record, watched: Sequence[str]) -> str:
+    line = (
+        f"update {metrics['update']:3d}  success {metrics['train/success']:4.0%}  "
+        f"turns {metrics['train/turns']:4.1f}  valid {metrics['train/valid_share']:4.0%}  "
+        f"tied {metrics['train/tied_share']:4.0%}  entropy {metrics['train/entropy']:.3f}  "
+    )
+    for name in watched:
+        line += f"{name.rpartition('/')[2]} {metrics.get(name, 0):<7.2g} "
+    return line + f"{metrics['time/update']:.1f} s"
+
+
+def success_line(evaluation: Record) -> str:
+    wins, count = sum(task["won"] for task in evaluation["tasks"]), len(evaluation["tasks"])
+    low, high = wilson_interval(wins, count)
+    return f"{wins / count:.1%} ({wins} of {count}; 95% interval {low:.1%} to {high:.1%})"
+
+
+def results(before: Record, after: Record) -> str:
+    """Success at the first and the last evaluation, overall and per task type."""
+    shown = [before] if before["update"] == after["update"] else [before, after]
+    lines = [f"Success on the {after['split']} split, at temperature {after['temperature']}:"]
+    for label, evaluation in zip(("before", "after"), shown, strict=False):
+        lines.append(f"  {label:7s}{success_line(evaluation)}")
+    pairs = zip(before["tasks"], after["tasks"], strict=True)
+    changes = [100 * (last["won"] - first["won"]) for first, last in pairs]
+    if len(shown) == 2 and len(set(changes)) > 1:
+        gain = statistics.mean(changes)
+        radius = _Z * statistics.stdev(changes) / math.sqrt(len(changes))
+        interval = f"paired 95% interval {gain - radius:+.1f} to {gain + radius:+.1f}"
+        lines.append(f"  change {gain:+.1f} points ({interval})")
+    for task_type in sorted({task["type"] for task in after["tasks"]}):
+        wins = [[task["won"] for task in e["tasks"] if task["type"] == task_type] for e in shown]
+        rates = " -> ".join(f"{statistics.mean(won):4.0%}" for won in wins)
+        lines.append(f"    {task_type:6s}{rates}  of {len(wins[0])}")
+    return "\n".join(lines)
+
+
+def activity_line(name: str, history: list[Record]) -> str:
+    values = [metrics.get(name, 0) for metrics in history]
+    active = sum(value != 0 for value in values)
+    if not active:
+        return f"Warning: {name} was 0 in every update, so this part of the method never acted."
+    median = statistics.median(values)
+    return f"{name}: median {median:.2g}, non-zero in {active} of {len(values)} updates."
+
+
+def credit_table(episode: Record) -> str:
+    turns = episode["turns"]
+    names = list(dict.fromkeys(name for turn in turns for name in turn["diagnostics"]))[:4]
+    header = "".join(f"{name[:10]:>11}" for name in ["advantage", "importance", *names])
+    verdict = "won" if episode["won"] else "lost"
+    lines = [f"One episode of update {episode['update']} ({verdict}): {episode['task']['text']}"]
+    lines.append(f"  turn  {'action':40s}{header}")
+    for number, turn in enumerate(turns, 1):
+        values = [statistics.fmean(turn["advantages"]), turn["importance"]]
+        values += [turn["diagnostics"].get(name) for name in names]
+        cells = "".join(f"{'-':>11}" if x is None else f"{x:11.3f}" for x in values)
+        lines.append(f"  {number:4d}  {' '.join(turn['action'].split())[:39]:40s}{cells}")
+    return "\n".join(lines)

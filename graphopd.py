@@ -1,0 +1,362 @@
+"""GraphOPD: distil most on the turns that later turns depended on.
+
+Lin et al., "GraphOPD: Graph-Augmented On-Policy Distillation for LLM Agents", arXiv 2610.08959.
+
+Read from the world's replies which turns enabled which later ones, and walk that graph at random:
+where the walker spends its time is each turn's structural credit. Blend the credit with how far
+student and teacher disagree on the turn, and squash the blend into a soft mask. The mask weights a
+KL to the teacher, a frozen snapshot of the student, which is added to GRPO's loss.
+
+    python graphopd.py --env alfworld
+
+We had the paper's abstract and a reader's notes, but neither its body nor its code. [paper] marks
+what those sources say. The rest is our reconstruction, and may differ from what the authors ran:
+1. The rules for footprints, and the direction, definition and weight of each kind of edge.
+2. The damping, the logarithm and weight in the blend, and the divergence as a mean absolute gap.
+3. The KL estimators, and the mean over episodes in the loss.
+4. A snapshot equals the student until an optimiser step is taken, so an update takes several.
+5. The divergence takes one more pass without gradient, so that an episode may span micro-batches.
+6. The definitions of the ablations, and the privileged teacher.
+The departures listed in grpo.py hold here too.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import common
+import experiment
+from common import Credits, Episode, Metrics, MicroBatch, MiniBatch, Policy, Score, Scores
+from experiment import State
+from settings import Settings as SharedSettings
+
+Ablation = Literal[
+    "none",
+    "divergence_only",  # structure_weight = 0
+    "structure_only",  # structure_weight = 1
+    "shuffled",  # the same mask, on the wrong turns
+    "uniform",  # every turn alike
+    "topk_kl",  # only the top_k turns of largest divergence
+    "random_k",  # only top_k turns drawn at random
+    "hard",  # only the turns of above-average aptitude
+    "gepo_style",  # no distillation; the structural mask scales GRPO's advantages
+]
+
+
+@dataclass(frozen=True)
+class Settings(SharedSettings):
+    """Train an agent with GraphOPD."""
+
+    distill_coef: float = 0.05  # λ, the weight of the distillation term [paper]
+    teacher: Literal["snapshot", "privileged"] = "snapshot"  # [paper], or the student with skills
+    kl_estimator: Literal["auto", "k3", "k1", "exact"] = "auto"  # k3, or exact if privileged
+    structure_weight: float = 0.7  # α, structural credit's share of the aptitude
+    damping: float = 0.85  # δ, the chance that the walker follows an edge
+    order_weight: float = 0.2  # of an edge from one kept turn to the next
+    backtrack_weight: float = 2.0  # of an edge from a detour to where the task resumed
+    std_floor: float = 1e-6  # a signal that varies less than this counts as constant
+    ablation: Ablation = "none"  # a control that changes the mask or its use
+    top_k: int = 5  # turns per episode under topk_kl and random_k
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("damping", self.damping < 1, "below 1")
+        self.require("structure_weight", self.structure_weight <= 1, "at most 1")
+        self.require("std_floor", self.std_floor > 0, "above 0")
+        self.require("top_k", self.top_k > 0, "above 0")
+        if self.teacher == "privileged":  # it did not sample the tokens, as k3 and k1 assume
+            self.require("kl_estimator", self.estimator == "exact", "exact with this teacher")
+        elif self.distils and self.estimator != "k1":
+            most = self.tasks_per_update * self.group_size * self.max_turns
+            rule = f"below {most}: with one step per update, the snapshot's term is always zero"
+            self.require("minibatch_turns", self.minibatch_turns < most, rule)
+
+    @property
+    def estimator(self) -> str:
+        default = "exact" if self.teacher == "privileged" else "k3"
+        return default if self.kl_estimator == "auto" else self.kl_estimator
+
+    @property
+    def distils(self) -> bool:
+        return self.distill_coef > 0 and self.ablation != "gepo_style"
+
+
+# 1. Footprints: the state that each turn read and wrote, found by rule from text alone [paper].
+
+
+@dataclass
+class Footprint:
+    reads: set[str] = field(default_factory=set)  # keys of the form "entity|attribute"
+    writes: set[str] = field(default_factory=set)
+    goal: bool = False  # the turn acts on the task itself
+
+
+OBJECT, PLACE = r"(?P<o>[a-z]+ \d+)", r"(?P<r>[a-z]+ \d+)"
+ALFWORLD_RULES = [  # (the reply, which shows that the action worked; reads; writes)
+    ("you arrive at", [], ["agent|at"]),
+    (f"you open the {PLACE}", ["agent|at"], ["{r}|open"]),
+    (f"you close the {PLACE}", ["agent|at", "{r}|open"], ["{r}|open"]),
+    (
+        f"you pick up the {OBJECT} from the {PLACE}",
+        ["agent|at", "{r}|open", "{o}|seen", "{o}|place"],
+        ["{o}|place"],
+    ),
+    (
+        f"you move the {OBJECT} to the {PLACE}",
+        ["agent|at", "{r}|open", "{o}|place", "{o}|state"],
+        ["{o}|place"],
+    ),
+    (f"you (?:heat|cool|clean) the {OBJECT}", ["agent|at", "{o}|place"], ["{o}|state"]),
+    (f"you sliced the {OBJECT} with the {PLACE}", ["agent|at", "{r}|place"], ["{o}|state"]),
+    (f"you turn (?:on|off) the {OBJECT}", ["agent|at", "{o}|seen"], ["{o}|state"]),
+]
+
+
+def alfworld_footprints(task: str, start: str, steps: Sequence[tuple[str, str]]) -> list[Footprint]:
+    """`start` is the first observation; `steps` holds each turn's action and the world's reply."""
+    task_words = set(re.findall("[a-z]+", task.lower()))
+    seen: set[str] = set()
+    footprints = []
+    for _, reply in steps:
+        footprint = Footprint()
+        for pattern, reads, writes in ALFWORLD_RULES:
+            if match := re.search(pattern, reply.lower()):
+                names = match.groupdict()
+                footprint.reads = {key.format(**names) for key in reads}
+                footprint.writes = {key.format(**names) for key in writes}
+                footprint.goal = "o" in names and names["o"].split()[0] in task_words
+                break
+        in_view = set(re.findall(OBJECT, reply.lower().partition("you see")[2]))
+        footprint.writes |= {f"{name}|seen" for name in in_view - seen}
+        seen |= in_view
+        footprints.append(footprint)
+    return footprints
+
+
+FOOTPRINTS = {"alfworld": alfworld_footprints}
+
+
+# 2. The graph. An edge (src, dst, weight) points the way that the walker, and so credit, moves.
+
+Edge = tuple[int, int, float]
+
+
+def dependency_edges(footprints: list[Footprint]) -> list[Edge]:
+    """From each turn back to the turns that last wrote what it read. Rare entities weigh more
+    [paper]: `agent` is touched almost everywhere, and says little."""
+    n = len(footprints)
+    touches = Counter(entity for f in footprints for entity in entities(f.reads | f.writes))
+    rarity = {entity: math.log(1 + n / df) / math.log(1 + n) for entity, df in touches.items()}
+    last_writer: dict[str, int] = {}
+    edges = []
+    for reader, footprint in enumerate(footprints):
+        for writer in sorted({last_writer[key] for key in footprint.reads if key in last_writer}):
+            links = entities(key for key in footprint.reads if last_writer.get(key) == writer)
+            edges.append((reader, writer, math.fsum(rarity[entity] for entity in links)))
+        last_writer |= dict.fromkeys(footprint.writes, reader)
+    return edges
+
+
+def entities(keys: Iterable[str]) -> set[str]:
+    return {key.rpartition("|")[0] for key in keys}
+
+
+def kept_turns(footprints: list[Footprint], dependencies: list[Edge]) -> list[int]:
+    """The goal turns and all that they depend on. The rest are detours."""
+    kept = {turn for turn, footprint in enumerate(footprints) if footprint.goal}
+    for reader, writer, _ in sorted(dependencies, reverse=True):  # edges lead backwards in time
+        if reader in kept:
+            kept.add(writer)
+    return sorted(kept)
+
+
+def build_graph(footprints: list[Footprint], settings: Settings) -> list[Edge]:
+    edges = dependency_edges(footprints)
+    kept = kept_turns(footprints, edges)
+    for turn in range(len(footprints) if kept else 0):
+        next_kept = next((later for later in kept if later > turn), kept[-1])
+        if turn not in kept:  # a detour hands its credit to the turn that resumed the task
+            edges.append((turn, next_kept, settings.backtrack_weight))
+        elif turn != kept[-1]:  # nothing depends on the final action, so it needs this inflow
+            edges.append((turn, next_kept, settings.order_weight))
+    return edges
+
+
+# 3. Structural credit: where a damped random walk on the graph spends its time [paper].
+
+
+def stationary_distribution(n: int, edges: Iterable[Edge], damping: float) -> np.ndarray:
+    """The fixed point of c = δ·Pᵀc + (1 - δ)/n. The map contracts by δ, so there is only one."""
+    if not 0 <= damping < 1:
+        raise ValueError(f"damping must lie in [0, 1), not {damping}")
+    if n == 0:
+        return np.zeros(0)
+    weights = np.zeros((n, n))
+    for src, dst, weight in edges:
+        if not (0 <= weight < math.inf and 0 <= src < n and 0 <= dst < n):
+            raise ValueError(f"{src, dst, weight} needs nodes below {n} and a finite weight >= 0")
+        weights[src, dst] += weight
+    weights[weights.sum(axis=1) == 0] = 1  # from a turn without edges, the walker goes anywhere
+    transitions = weights / weights.sum(axis=1, keepdims=True)  # P
+    # The paper iterates the map. Solving (I - δ·Pᵀ)c = (1 - δ)/n gives the limit in one step.
+    return np.linalg.solve(np.eye(n) - damping * transitions.T, np.full(n, (1 - damping) / n))
+
+
+def structural_credit(episode: Episode, settings: Settings) -> np.ndarray:
+    steps = [(turn.action, turn.outcome.text) for turn in episode.turns]
+    start = episode.turns[0].observation.text if steps else ""
+    footprints = FOOTPRINTS[settings.env](episode.task.text, start, steps)
+    return stationary_distribution(len(steps), build_graph(footprints, settings), settings.damping)
+
+
+# 4. Aptitude and mask, within one episode.
+
+
+def standardise(x: np.ndarray, floor: float) -> np.ndarray:
+    return (x - x.mean()) / x.std() if x.std() >= floor else np.zeros(len(x))
+
+
+def aptitude(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
+    """a = α·z(ln c) + (1 - α)·z(d). The logarithm stops one hub from flattening the rest."""
+    fixed = {"divergence_only": 0.0, "structure_only": 1.0, "gepo_style": 1.0}
+    alpha, floor = fixed.get(settings.ablation, settings.structure_weight), settings.std_floor
+    z_structure, z_divergence = (
+        standardise(np.log(structure), floor),
+        standardise(divergence, floor),
+    )
+    return alpha * z_structure + (1 - alpha) * z_divergence
+
+
+def mask(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
+    """m = sigmoid(z(a)) [paper]: more weight above the episode's mean, but no turn left out."""
+    z = standardise(aptitude(structure, divergence, settings), settings.std_floor)
+    soft, n = 1 / (1 + np.exp(-z)), len(z)
+    match settings.ablation:
+        case "uniform":
+            return np.ones(n)
+        case "hard":
+            return (z > 0).astype(float) if z.any() else np.ones(n)
+        case "shuffled":
+            return soft[torch.randperm(n).numpy()]
+        case "topk_kl" | "random_k":
+            order = torch.randperm(n).tolist()  # also breaks ties in the stable sort
+            if settings.ablation == "topk_kl":
+                order.sort(key=lambda turn: -divergence[turn])
+            return np.isin(np.arange(n), order[: settings.top_k]).astype(float)
+    return soft
+
+
+def credit(
+    batch: list[Episode], score: Score, settings: Settings, state: State
+) -> tuple[Credits, State]:
+    """Once per update: GRPO's advantages, with each turn's structural credit as its importance."""
+    advantages = common.group_advantages(batch, settings)
+    credits = {}
+    for episode in batch:
+        structure = structural_credit(episode, settings)
+        scales = np.ones(len(structure))
+        if settings.ablation == "gepo_style" and episode.turns:
+            m = mask(structure, np.zeros(len(structure)), settings)
+            scales = m / m.mean()
+        for turn, importance, scale in zip(episode.turns, structure, scales, strict=True):
+            credits[turn] = common.uniform_credit(turn, advantages[turn] * scale)
+            credits[turn].importance = float(importance)
+            credits[turn].privileged = episode.skills if settings.teacher == "privileged" else ""
+    return credits, state
+
+
+# 5. The loss: L = L_GRPO + λ · mean over episodes of (Σ m·KL / Σ m).
+
+
+def assign_masks(
+    minibatch: MiniBatch, credits: Credits, score: Score, has_moved: bool, settings: Settings
+) -> None:
+    """Once per mini-batch, as the divergence depends on the student of the moment. Notes each
+    turn's divergence, mask and weight in the loss among its diagnostics."""
+    turns = [turn for turn in common.turns_of(minibatch.episodes) if turn.reply_ids]
+    teacher = [turn.logprobs for turn in turns]  # the snapshot is the policy that sampled them
+    student = score(turns) if has_moved else teacher  # else d is 0 exactly, not rounding noise
+    if settings.teacher == "privileged":
+        teacher = score(turns, [credits[turn].privileged for turn in turns])
+    gaps = {turn: s - t for turn, s, t in zip(turns, student, teacher, strict=True)}
+
+    episodes = [[turn for turn in e.turns if turn in gaps] for e in minibatch.episodes]
+    episodes = [episode for episode in episodes if episode]
+    for episode in episodes:
+        structure = np.array([credits[turn].importance for turn in episode])
+        divergence = np.array([gaps[turn].abs().mean().item() for turn in episode])
+        masks = mask(structure, divergence, settings)
+        for turn, d, m in zip(episode, divergence, masks, strict=True):
+            weight = m / masks.sum() / len(episodes)
+            credits[turn].diagnostics |= {"divergence": d, "mask": m, "weight": weight}
+
+
+def token_kl(student: Scores, teacher: Tensor, estimator: str) -> Tensor:
+    """[N] estimates of KL(teacher || student). `teacher` holds log-probabilities: of every token,
+    [N, V], for the exact KL, and otherwise of the sampled ones, [N]."""
+    if estimator == "exact":
+        return (teacher.exp() * (teacher - student.distribution)).sum(dim=-1)
+    gap = student.logprobs - teacher
+    if estimator == "k1":  # even at student = teacher it has a gradient: it imitates the episode
+        return -gap
+    gap = gap.clamp(-10, 10)
+    return gap.expm1() - gap  # k3: never negative, and unbiased, as the teacher sampled the tokens
+
+
+def extra_loss(
+    student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy, settings: Settings
+) -> tuple[Tensor, Metrics]:
+    """This micro-batch's share of the distillation term. Only the student gets a gradient."""
+    target = torch.cat([turn.logprobs for turn in micro.turns]).to(student.logprobs)
+    if settings.estimator == "exact":
+        with torch.no_grad():
+            told = [teacher.tell(turn, credits[turn].privileged) for turn in micro.turns]
+            target = teacher.forward(told).distribution
+    kl = token_kl(student, target, settings.estimator)
+    weights = [  # a turn's KL is the mean over its tokens
+        credits[turn].diagnostics["weight"] / len(turn.reply_ids)
+        for turn in micro.turns
+        for _ in turn.reply_ids
+    ]
+    loss = (kl.new_tensor(weights) * kl).sum()
+    return settings.distill_coef * loss, {"distill/loss": loss.item()}
+
+
+def main(settings: Settings) -> None:
+    run = experiment.Run(settings, __file__, ["distill/grad_ratio"] if settings.distils else [])
+    policy, state = run.policy, run.state
+    for tasks in run.updates():
+        batch = common.roll_out(policy, run.env, tasks, settings)
+        run.lap("rollout")
+        credits, state = credit(batch, policy.score, settings, state)
+        run.lap("credit")
+        # k3 and k1 need only the stored log-probabilities; the exact KL needs the old weights.
+        needs_copy = settings.teacher == "snapshot" and settings.estimator == "exact"
+        teacher = policy.frozen() if needs_copy else policy
+        for step, minibatch in enumerate(common.minibatches(batch, settings)):
+            if settings.distils:
+                assign_masks(minibatch, credits, policy.score, step > 0, settings)
+            for micro in minibatch.micro_batches:
+                student = policy.forward(micro.turns)
+                loss, metrics = common.grpo_loss(student, micro, credits, settings)
+                if settings.distils:
+                    extra, extra_metrics = extra_loss(student, micro, credits, teacher, settings)
+                    run.compare_gradients(loss, extra, micro)
+                    loss, metrics = loss + extra, metrics | extra_metrics
+                loss.backward()
+                run.add(metrics)
+            run.add_step(policy.step())
+        run.lap("train")
+        run.log(batch, credits, state)
+    run.finish()
+
+
+if __name__ == "__main__":
+    experiment.launch(main, Settings)

@@ -1,0 +1,83 @@
+"""GRPO for multi-turn agents: the baseline, and the file to copy for a credit rule of your own.
+
+Shao et al., "DeepSeekMath", arXiv 2402.03300, in the multi-turn form of the ZJU-REAL/SDAR code.
+
+Play each task several times. Make every turn of an episode more likely if the episode earned more
+than the rest of its group, and less likely if it earned less. No turn is told from another, which
+is what the other scripts set out to change.
+
+    python grpo.py --env alfworld
+
+With --gigpo (Feng et al., arXiv 2505.10978), a turn is also compared with the turns of its group
+that acted on the same observation.
+
+Departures from that code, shared by every script:
+1. A mini-batch holds whole episodes, shuffled. Theirs are cut anywhere, in order.
+2. One token mean covers a mini-batch, so the micro-batch size cannot change the gradient.
+3. Group statistics use float64 and no duplicated rows, and a tie gives exactly 0.
+4. A prompt that is too long is shortened, history first. Theirs ends the run.
+5. Evaluation plays each task once. Theirs draws tasks with replacement.
+6. The prompts are in our own words.
+"""
+
+from dataclasses import dataclass
+
+import common
+import experiment
+from common import Credits, Episode, Score
+from experiment import State
+from settings import Settings as SharedSettings
+
+
+@dataclass(frozen=True)
+class Settings(SharedSettings):
+    """Train an agent with GRPO or GiGPO."""
+
+    gigpo: bool = False  # add GiGPO's step advantage
+    gamma: float = 0.95  # its discount
+    omega: float = 1.0  # its weight
+    similarity: float | None = None  # observations this much alike share an anchor; None is exact
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("gamma", self.gamma <= 1, "at most 1")
+        self.require("similarity", (self.similarity or 0) <= 1, "at most 1")
+
+
+def credit(
+    batch: list[Episode], score: Score, settings: Settings, state: State
+) -> tuple[Credits, State]:
+    """Once per update: each turn's advantages. `score` makes teacher passes and `state` carries
+    numbers between updates; GRPO needs neither."""
+    advantages = common.group_advantages(batch, settings)
+    if settings.gigpo:
+        returns = common.turn_returns(batch, settings.gamma, settings.invalid_penalty)
+        anchors = common.anchors(batch, settings.similarity)
+        steps = common.normalise(returns, anchors, settings.divide_by_std)
+        for turn, step_advantage in zip(common.turns_of(batch), steps, strict=True):
+            advantages[turn] += settings.omega * step_advantage
+    return {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}, state
+
+
+def main(settings: Settings) -> None:
+    run = experiment.Run(settings, __file__)
+    policy, state = run.policy, run.state
+    for tasks in run.updates():
+        batch = common.roll_out(policy, run.env, tasks, settings)
+        run.lap("rollout")
+        credits, state = credit(batch, policy.score, settings, state)
+        run.lap("credit")
+        for minibatch in common.minibatches(batch, settings):
+            for micro in minibatch.micro_batches:
+                student = policy.forward(micro.turns)
+                loss, metrics = common.grpo_loss(student, micro, credits, settings)
+                loss.backward()
+                run.add(metrics)
+            run.add_step(policy.step())
+        run.lap("train")
+        run.log(batch, credits, state)
+    run.finish()
+
+
+if __name__ == "__main__":
+    experiment.launch(main, Settings)

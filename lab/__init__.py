@@ -1,0 +1,1 @@
+"""Tools around the training scripts: python -m lab --help."""

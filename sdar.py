@@ -1,0 +1,94 @@
+"""SDAR: gated self-distillation from skill notes, the baseline that all three papers compare with.
+
+It follows the ZJU-REAL/SDAR code; we did not consult the paper.
+
+A teacher, the same model with advice for the task's type in front of its prompt, scores the
+student's replies again. A small loss raises the probability of each sampled token, most where the
+teacher likes that token better than the student does. It acts on every turn, won or lost.
+
+    python sdar.py --env alfworld
+
+Departures from that code:
+1. The skills are short texts of our own. Theirs are longer, and were drawn from past episodes.
+2. The teacher's prompt is never cut. Theirs loses its beginning, the skills, at the prompt limit.
+The departures listed in grpo.py hold here too.
+"""
+
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+
+import common
+import experiment
+from common import Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores
+from experiment import State
+from settings import Settings as SharedSettings
+
+
+@dataclass(frozen=True)
+class Settings(SharedSettings):
+    """Train an agent with SDAR."""
+
+    distill_coef: float = 0.01  # the weight of the distillation term
+    gate_beta: float = 5.0  # how sharply the gate opens as the teacher's lead grows
+
+
+def skill_context(skills: str) -> str:
+    return f"[Privileged skills]\n{skills}" if skills else ""
+
+
+def credit(
+    batch: list[Episode], score: Score, settings: Settings, state: State
+) -> tuple[Credits, State]:
+    """Once per update: GRPO's advantages, and the teacher's log-probabilities of every turn."""
+    advantages = common.group_advantages(batch, settings)
+    credits = {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}
+    turns = common.turns_of(batch)
+    contexts = [skill_context(episode.skills) for episode in batch for _ in episode.turns]
+    for turn, context, teacher in zip(turns, contexts, score(turns, contexts), strict=True):
+        credits[turn].privileged, credits[turn].teacher_logprobs = context, teacher
+        credits[turn].diagnostics["gap"] = (teacher - turn.logprobs).mean().item()
+    return credits, state
+
+
+def extra_loss(
+    student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy, settings: Settings
+) -> tuple[Tensor, Metrics]:
+    """This micro-batch's share of mean(gate · δ), where δ = log π_teacher - log π_student."""
+    targets = [credits[turn].teacher_logprobs for turn in micro.turns]
+    gap = torch.cat(cast(list[Tensor], targets)).to(student.logprobs) - student.logprobs  # [N]
+    # The gate is a constant, so the term can only raise a sampled token's probability.
+    gate = torch.sigmoid(settings.gate_beta * gap.detach())
+    terms = {"loss": gate * gap, "gate_mean": gate, "gate_open_share": gate > 0.5, "gap_mean": gap}
+    metrics = {f"distill/{name}": x.sum().item() / micro.token_count for name, x in terms.items()}
+    return settings.distill_coef * terms["loss"].sum() / micro.token_count, metrics
+
+
+def main(settings: Settings) -> None:
+    run = experiment.Run(settings, __file__, ["distill/grad_ratio"])
+    policy, state = run.policy, run.state
+    for tasks in run.updates():
+        batch = common.roll_out(policy, run.env, tasks, settings)
+        run.lap("rollout")
+        credits, state = credit(batch, policy.score, settings, state)
+        run.lap("credit")
+        for minibatch in common.minibatches(batch, settings):
+            for micro in minibatch.micro_batches:
+                student = policy.forward(micro.turns)
+                loss, metrics = common.grpo_loss(student, micro, credits, settings)
+                if settings.distill_coef:
+                    extra, extra_metrics = extra_loss(student, micro, credits, policy, settings)
+                    run.compare_gradients(loss, extra, micro)
+                    loss, metrics = loss + extra, metrics | extra_metrics
+                loss.backward()
+                run.add(metrics)
+            run.add_step(policy.step())
+        run.lap("train")
+        run.log(batch, credits, state)
+    run.finish()
+
+
+if __name__ == "__main__":
+    experiment.launch(main, Settings)

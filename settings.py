@@ -1,0 +1,159 @@
+"""The settings that every script shares, their presets, and the command line.
+
+A field's default is the papers' value. A preset replaces some defaults; a flag overrides both.
+"""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypeVar
+
+import tyro
+
+from worlds import InputError
+
+FORMAT = 1  # of the run folder
+
+
+@dataclass(frozen=True)
+class Settings:
+    # What to run.
+
+    env: str = "alfworld"  # the environment
+    preset: Literal["laptop", "paper"] = "paper"  # a set of defaults; --help shows the chosen set
+    model: str = "Qwen/Qwen2.5-3B-Instruct"  # "tiny", a chat model on the hub, or its folder
+    data: str = "official"  # "generated", "official" (fetched on first use), or a folder
+    engine: Literal["builtin", "official"] = "official"  # our twin, or the alfworld package
+    updates: int = 150  # rounds of playing and training; 0 only evaluates
+    seed: int = 0  # of the training tasks' order and of all sampling
+    out: str = ""  # the run folder; by default a new one under runs/
+    resume: bool = False  # continue the run in --out
+
+    # Rollouts.
+
+    tasks_per_update: int = 16  # tasks drawn for each update
+    group_size: int = 8  # episodes per task; their rewards are compared with one another
+    max_turns: int = 50  # an episode that has not won by then is lost
+    history: int = 2  # earlier turns shown in the prompt
+    max_prompt_tokens: int = 2048  # a longer prompt loses its history first
+    max_new_tokens: int = 512  # the longest reply
+    temperature: float = 1.0  # of sampling and of every log-probability in training
+
+    # The loss and the optimiser.
+
+    invalid_penalty: float = 0.1  # taken off the score of a badly formed turn
+    divide_by_std: bool = True  # scale advantages by their group's standard deviation
+    clip: float = 0.2  # the probability ratio is clipped to 1 ± this
+    dual_clip: float = 3.0  # and at this, where the advantage is negative
+    kl_coef: float = 0.01  # weight of the KL from the starting model
+    entropy_coef: float = 0.001  # weight of the entropy bonus
+    learning_rate: float = 1e-6  # AdamW's, constant
+    weight_decay: float = 0.01  # AdamW's
+    max_grad_norm: float = 1.0  # longer gradients are scaled down to this
+    minibatch_turns: int = 256  # turns per optimiser step, packed as whole episodes
+
+    # Memory and hardware.
+
+    micro_batch: int = 4  # turns per forward pass; does not change the gradient
+    rollout_batch: int = 64  # episodes played side by side
+    device: str = "auto"  # "cpu", "cuda", "cuda:1"; auto takes CUDA if there is any
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of compute; weights stay float32
+
+    # Evaluation and saving.
+
+    eval_split: str = "valid_seen"  # or valid_unseen; generated games have validation and test
+    eval_tasks: int = 0  # how many of the split to play, once each; 0 plays all
+    eval_temperature: float = 0.4  # 0 is greedy
+    eval_every: int = 5  # updates between evaluations; 0 keeps only the first and the last
+    save_every: int = 10  # updates between checkpoints; 0 keeps only the last
+
+    LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults under the laptop preset
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, int | float):
+                self.require(field.name, 0 <= value < math.inf, "finite and not negative")
+        for name in _POSITIVE:
+            self.require(name, getattr(self, name) > 0, "above 0")
+        self.require("group_size", self.group_size >= 2, "at least 2, to have rewards to compare")
+        self.require("dual_clip", self.dual_clip > 1, "above 1")
+        self.require("eval_split", self.eval_split != "train", "a held-out split")
+        self.require("model", bool(self.model), 'a name, a folder or "tiny"')
+
+    def require(self, name: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise InputError(f"{flag(name)} must be {rule}, not {getattr(self, name)!r}.")
+
+
+_POSITIVE = (
+    *("tasks_per_update", "max_turns", "max_prompt_tokens", "max_new_tokens", "temperature"),
+    *("learning_rate", "max_grad_norm", "minibatch_turns", "micro_batch", "rollout_batch"),
+)
+
+_LAPTOP = {
+    "model": "tiny",
+    "data": "generated",
+    "engine": "builtin",
+    "updates": 30,
+    "tasks_per_update": 8,
+    "minibatch_turns": 64,
+    "kl_coef": 0.01,  # for every script, though SMRC-SD's paper has none
+    "eval_every": 10,
+}
+# These follow the model and the data, whichever preset chose them.
+_TINY_MODEL = {"learning_rate": 1e-4, "max_new_tokens": 16, "micro_batch": 32, "rollout_batch": 128}
+_GENERATED_DATA = {"max_turns": 15, "eval_split": "test", "eval_tasks": 256}
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any) -> AnySettings:
+    """The preset's defaults, overridden by `chosen`: make_settings(Settings, updates=5)."""
+    if preset not in ("laptop", "paper"):
+        raise InputError(f"--preset must be laptop or paper, not {preset!r}.")
+    values: dict[str, Any] = {"preset": preset}
+    values |= _LAPTOP | cls.LAPTOP if preset == "laptop" else {}
+    values |= _TINY_MODEL if (values | chosen).get("model") == "tiny" else {}
+    values |= _GENERATED_DATA if (values | chosen).get("data") == "generated" else {}
+    return cls(**values | chosen)
+
+
+def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) -> AnySettings:
+    """Read the command line twice: first the flags that choose defaults, then all of them."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("--preset", "--model", "--data", "--out"):
+        first.add_argument(name, nargs="?")
+    first.add_argument("--resume", action="store_true")
+    found = vars(first.parse_known_args(argv)[0])
+    if found["resume"]:
+        stored = read_config(found["out"] or "")["settings"]
+        defaults = cls(
+            **{field.name: stored[field.name] for field in fields(cls) if field.name in stored}
+        )
+    else:
+        defaults = make_settings(cls, **{name: value for name, value in found.items() if value})
+    return tyro.cli(cls, default=defaults, args=argv)
+
+
+def read_config(folder: str) -> dict[str, Any]:
+    path = Path(folder).expanduser() / "config.json"
+    if not folder or not path.is_file():
+        raise InputError(f"--resume needs --out to name a run folder, and there is no {path}.")
+    try:
+        config = json.loads(path.read_bytes())
+        version, _, _, _ = (config[key] for key in ("format", "method", "settings", "data"))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Restore it or start anew.") from error
+    if version != FORMAT:
+        raise InputError(f"{path} has format {version}; this version reads format {FORMAT}.")
+    return config
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,265 @@
+"""UniOPSD: give each turn a second opinion, from hindsight, and fuse it with GiGPO's step credit.
+
+UniOPSD, arXiv 2609.34810, and its code, Zenghuang-Fu/Uniopsd.
+
+Where a task has both wins and losses, the policy scores the lost turns again while it sees a
+winning peer's actions, and the change in log-probability becomes a step credit on GiGPO's scale.
+The two step credits are averaged: overall by how well they agreed in earlier batches, and per turn
+by which of them looks less noisy. Only the advantages change; there is no distillation loss.
+
+    python uniopsd.py --env alfworld
+
+Departures from that code:
+1. The peer is the win of lowest rollout index. Theirs depends on how rows fell across devices.
+2. Statistics use float64, and an anchor's returns differ if their maximum exceeds their minimum.
+3. The carried agreement and the update count are in the checkpoint, so fusion survives a resume.
+4. The logged ρ̂ and c̄ are those used for this batch. Theirs belong to the next.
+5. The context is in our own words, and the teacher's prompt is never cut.
+6. --context other_task is our control: a positive ρ alone does not prove a useful teacher.
+7. Their additive forms, sign test and skill teacher, all off in the released runs, are left out.
+The departures listed in grpo.py hold here too.
+
+Arrays have one entry per turn of the *whole* batch, all tasks together.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from torch import Tensor
+
+import common
+import experiment
+from common import Credit, Credits, Episode, Score, Turn
+from experiment import State
+from settings import Settings as SharedSettings
+
+EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class Settings(SharedSettings):
+    """Train an agent with UniOPSD."""
+
+    gamma: float = 1.0  # γ, the discount
+    omega: float = 1.0  # ω, the weight of the step credit
+    similarity: float | None = None  # observations this much alike share an anchor; None is exact
+    divide_by_std: bool = False  # both credits are only centred
+    success_threshold: float = 1.0  # the reward from which an episode can be a peer
+    peer_max_actions: int = 0  # show only the peer's last so many actions; 0 shows all
+    hide_answer: bool = False  # leave the peer's <answer> out
+    context: Literal["peer", "other_task"] = "peer"  # whose actions the teacher sees
+    weights: Literal["corr", "invvar", "frozen", "no_teacher"] = "corr"  # the method or an ablation
+    rho_frozen: float = 0.25  # the agreement that `frozen` assumes
+    u: float = 0.5  # how strongly the global level answers to agreement
+    beta: float = 0.9  # β, the decay of the running agreement
+    kappa: float = 2.33  # κ, standard errors taken off the running agreement
+    lambda0: float = 0.5  # λ₀, the strength of token modulation at the start
+    decay_updates: int = 100  # D, the updates over which it fades
+    eps_w: float = 0.2  # a token's weight stays within 1 ± this
+
+    LAPTOP: ClassVar[dict[str, Any]] = {"decay_updates": 20}  # two thirds of the run, as published
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("gamma", "similarity", "rho_frozen", "lambda0", "eps_w"):
+            self.require(name, (getattr(self, name) or 0) <= 1, "at most 1")
+        self.require("u", 0 < self.u <= 1, "above 0 and at most 1")
+        self.require("beta", self.beta < 1, "below 1")
+        self.require("decay_updates", self.decay_updates > 0, "above 0")
+        self.require("divide_by_std", not self.divide_by_std, "off for this method")
+
+
+# Step 1. The peer: the group's first win.
+
+
+def peer_actions(group: list[Episode], settings: Settings) -> list[str]:
+    peer = next((e for e in group if e.reward >= settings.success_threshold), None)
+    entries = [action_in(turn.reply, settings.hide_answer) for turn in peer.turns] if peer else []
+    return [entry for entry in entries if entry][-settings.peer_max_actions :]  # [-0:] is all
+
+
+def action_in(reply: str, hide_answer: bool) -> str:
+    if actions := re.findall("<action>(.*?)</action>", reply, re.DOTALL):
+        return actions[-1].strip()
+    tags = "search" if hide_answer else "search|answer"
+    if calls := re.findall(rf"<({tags})>(.*?)</\1>", reply, re.DOTALL):
+        tag, content = calls[-1]
+        return f"<{tag}>{content.strip()}</{tag}>"
+    return ""
+
+
+# Step 2. The hindsight context, for every turn of the group's losses.
+
+
+def hindsight_context(actions: list[str]) -> str:
+    lines = ["[Privileged hindsight]", "Another attempt solved this task with these actions:"]
+    return "\n".join(lines + [f"{number}. {action}" for number, action in enumerate(actions, 1)])
+
+
+def contexts_for(batch: list[Episode], settings: Settings) -> dict[Turn, str]:
+    tasks = {episode.group: episode.task for episode in batch}
+    peers = {g: peer_actions([e for e in batch if e.group == g], settings) for g in tasks}
+    contexts = {}
+    for episode in batch:
+        actions = peers[episode.group]
+        if actions and settings.context == "other_task":  # the same turns, but the wrong peer
+            after_this = sorted(tasks, key=lambda group: group <= episode.group)
+            actions = next(
+                (peers[g] for g in after_this if peers[g] and tasks[g] != episode.task), []
+            )
+        if actions and episode.reward < settings.success_threshold:
+            contexts |= dict.fromkeys(episode.turns, hindsight_context(actions))
+    return contexts
+
+
+# Steps 6 to 11. Steps 3 to 5 are a line or two each, in `credit`.
+
+
+def hindsight_scale(outcome: np.ndarray, centred_gap: np.ndarray, taught: np.ndarray) -> float:
+    """Step 6: s, which gives the hindsight credit the outcome credit's spread on taught turns."""
+    if taught.sum() < 2 or (spread := centred_gap[taught].std(ddof=1)) <= EPS:
+        return 0.0
+    return float(outcome[taught].std(ddof=1) / (spread + EPS))
+
+
+def relative_precision(
+    variance: np.ndarray, count: np.ndarray | float, has: np.ndarray, both: np.ndarray
+) -> np.ndarray:
+    """Step 7: count / variance on the turns that have this credit, over its (lower) median."""
+    precision = np.where(has, count / np.maximum(variance, EPS), 0.0)
+    typical = np.sort(precision[both if both.any() else has])
+    return precision / (max(typical[(len(typical) - 1) // 2], EPS) if len(typical) else 1.0)
+
+
+def global_level(state: State, settings: Settings) -> tuple[float, float]:
+    """Step 8: ρ̂, the agreement of *earlier* batches less its margin of error, and from it c̄,
+    the outcome credit's share. c̄ = 1 means that fusion is off."""
+    rho_hat = settings.rho_frozen if settings.weights == "frozen" else 0.0
+    if settings.weights == "corr" and state.get("rho_bar") is not None:
+        effective_count = max(state["n_prev"], 1) / (1 - settings.beta)
+        rho_hat = max(0.0, state["rho_bar"] - settings.kappa / math.sqrt(effective_count))
+    u = settings.u
+    q = min(rho_hat**2, u * (1 - EPS))
+    denominator = u**2 - 2 * u * q + q
+    return rho_hat, min(max(u * (u - q) / denominator, 0.0), 1.0) if denominator > 0 else 1.0
+
+
+def local_weights(
+    z_outcome: np.ndarray, z_hindsight: np.ndarray, level: float, settings: Settings
+) -> np.ndarray:
+    """Step 9: c, the outcome credit's share of each turn. A precision of 0 marks a credit that
+    the turn lacks."""
+    if settings.weights == "invvar":  # precisions alone, with no global level
+        total = z_outcome + z_hindsight
+        return np.where(total > 0, z_outcome / np.maximum(total, EPS), 1.0)
+    if level >= 1 - EPS:
+        return np.ones(len(z_outcome))
+    outcome = level / (1 - level) * z_outcome
+    shared = outcome / np.maximum(outcome + z_hindsight, EPS)
+    return np.select([z_hindsight == 0, z_outcome == 0], [1.0, level], default=shared)
+
+
+def modulate(fused: float, gap: Tensor, strength: float, radius: float) -> Tensor:
+    """Step 10: a little more of the fused credit to the tokens whose gap points the same way."""
+    weights = (float(np.sign(fused)) * gap).exp().clamp(1 - radius, 1 + radius)
+    return fused * (1 - strength + strength * weights)
+
+
+def next_state(state: State, outcome: np.ndarray, hindsight: np.ndarray, beta: float) -> State:
+    """Step 11: fold in ρ, the credits' correlation on the turns that have both."""
+    if len(outcome) < 2 or np.ptp(outcome) == 0 or np.ptp(hindsight) == 0:
+        return state | {"rho": None}
+    rho = float(np.corrcoef(outcome, hindsight)[0, 1])
+    before = state.get("rho_bar")
+    rho_bar = rho if before is None else beta * before + (1 - beta) * rho
+    return state | {"rho": rho, "rho_bar": rho_bar, "n_prev": len(outcome)}
+
+
+def credit(
+    batch: list[Episode], score: Score, settings: Settings, state: State
+) -> tuple[Credits, State]:
+    """Once per update: the eleven steps. `state` holds the update count and the agreement."""
+    turns, update = common.turns_of(batch), state.get("update", 0) + 1
+    # 1-2. Peers and contexts.
+    contexts = {} if settings.weights == "no_teacher" else contexts_for(batch, settings)
+    # 3. The gap δ. Without a context it is exactly 0: a second pass's rounding would look taught.
+    teacher = dict(zip(contexts, score(list(contexts), list(contexts.values())), strict=True))
+    gaps = [teacher.get(turn, turn.logprobs).double() - turn.logprobs for turn in turns]
+    mean_gap = np.array([gap.mean().item() for gap in gaps])
+    # 4. Outcome credit, which is mean-centred GiGPO: A^E per episode and A^S per anchor.
+    episode_credit = common.group_advantages(batch, settings)
+    returns = common.turn_returns(batch, settings.gamma, settings.invalid_penalty)
+    anchors = common.anchors(batch, settings.similarity)
+    centred_returns = common.normalise(returns, anchors, divide=False)
+    outcome = settings.omega * centred_returns
+    # 5. Which turns have which credit: T, E and B.
+    anchor_size = np.bincount(anchors)[anchors]
+    squares = np.bincount(anchors, centred_returns**2)[anchors]  # exactly 0 where returns tie
+    taught, informative = np.array([bool(gap.any()) for gap in gaps]), squares > 0
+    both = taught & informative
+    # 6. Hindsight credit A^T: the mean gap, centred in the same anchors and scaled to match.
+    centred_gap = common.normalise(mean_gap, anchors, divide=False)
+    scale = hindsight_scale(outcome, centred_gap, taught)
+    hindsight = scale * centred_gap
+    # 7. Precisions: of a mean over the anchor's returns, and of a mean over the reply's tokens.
+    return_variance = squares / np.maximum(anchor_size - 1, 1)
+    gap_variance = np.array([gap.var(correction=0).item() / len(gap) for gap in gaps])
+    z_outcome = relative_precision(return_variance, anchor_size, informative, both)
+    z_hindsight = relative_precision(scale**2 * gap_variance, 1.0, taught, both)
+    # 8-9. Fusion.
+    rho_hat, level = global_level(state, settings)
+    share = local_weights(z_outcome, z_hindsight, level, settings)
+    fused = share * outcome + (1 - share) * hindsight
+    # 10. Token modulation, which fades out.
+    strength = settings.lambda0 * max(1 - update / settings.decay_updates, 0)
+    spread = [
+        modulate(f, gap, strength, settings.eps_w)
+        for f, gap in zip(fused.tolist(), gaps, strict=True)
+    ]
+    # 11. Only now may this batch's agreement enter the state.
+    state = next_state(state, outcome[both], hindsight[both], settings.beta) | {"update": update}
+
+    columns = {"outcome": outcome, "hindsight": hindsight, "outcome_share": share, "fused": fused}
+    columns |= {"taught": taught, "informative": informative, "both": both}
+    columns |= {"rescued": (outcome == 0) & (fused != 0), "anchor_size": anchor_size}
+    columns |= {"centred_gap": centred_gap, "z_outcome": z_outcome, "z_hindsight": z_hindsight}
+    of_batch = {"rho": state["rho"], "rho_bar": state.get("rho_bar"), "scale": scale}
+    of_batch |= {"lambda": strength, "fusion_on": (share < 1).any()}
+    of_batch |= {} if settings.weights == "invvar" else {"rho_hat": rho_hat, "c_bar": level}
+    credits = {}
+    for k, turn in enumerate(turns):
+        noted = {name: column[k] for name, column in columns.items()} | of_batch
+        noted["has_context"], noted["gap"] = turn in contexts, mean_gap[k] if taught[k] else None
+        noted["disagreement"] = np.sign(outcome[k]) != np.sign(hindsight[k]) if both[k] else None
+        diagnostics = {name: float(value) for name, value in noted.items() if value is not None}
+        advantages = (episode_credit[turn] + spread[k]).float()
+        told = contexts.get(turn, ""), teacher.get(turn)
+        credits[turn] = Credit(advantages, abs(fused[k]), diagnostics, *told)
+    return credits, state
+
+
+def main(settings: Settings) -> None:
+    run = experiment.Run(settings, __file__, ["credit/fusion_on", "credit/taught"])
+    policy, state = run.policy, run.state
+    for tasks in run.updates():
+        batch = common.roll_out(policy, run.env, tasks, settings)
+        run.lap("rollout")
+        credits, state = credit(batch, policy.score, settings, state)
+        run.lap("credit")
+        for minibatch in common.minibatches(batch, settings):
+            for micro in minibatch.micro_batches:
+                student = policy.forward(micro.turns)
+                loss, metrics = common.grpo_loss(student, micro, credits, settings)
+                loss.backward()
+                run.add(metrics)
+            run.add_step(policy.step())
+        run.lap("train")
+        run.log(batch, credits, state)
+    run.finish()
+
+
+if __name__ == "__main__":
+    experiment.launch(main, Settings)
