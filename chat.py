@@ -76,5 +76,5 @@ class Chat:
         return self.tokenizer.apply_chat_template([{"role": "user", "content": text}], **options)
 
     def _defuse(self, text: str) -> str:
-        """History repeats what the model wrote, and a "<|im_end|>" there must not end the message."""
+        """History repeats what the model wrote, where "<|im_end|>" must not end the message."""
         return self._markers.sub(" ", text)

@@ -23,6 +23,7 @@ from transformers import GenerationConfig
 from chat import Chat, Prompt
 from envs import Env, Observation, Task
 from settings import Settings
+from worlds import InputError
 
 
 @dataclass(eq=False)  # compared by identity, so that a turn can be a key
@@ -141,7 +142,11 @@ class Policy:
 
     def tell(self, turn: Turn, privileged: str, inside: bool = False) -> Turn:
         """The turn as a teacher sees it: the same reply, after a prompt with privileged text."""
-        return replace(turn, prompt=self.chat.with_privileged(turn.prompt, privileged, inside))
+        prompt = self.chat.with_privileged(turn.prompt, privileged, inside)
+        length = len(prompt.ids) + len(turn.reply_ids)
+        if length > getattr(self.model.config, "max_position_embeddings", length):
+            raise InputError(f"a teacher cannot read {length} tokens. Lower --max-prompt-tokens.")
+        return replace(turn, prompt=prompt)
 
     @torch.no_grad()
     def score(
@@ -256,14 +261,18 @@ def normalise(values: ArrayLike, groups: Sequence[Hashable], divide: bool) -> np
     return result
 
 
+def turn_scores(batch: list[Episode], invalid_penalty: float) -> list[float]:
+    """Per turn: its episode's reward, less its own format penalty."""
+    return [e.reward - invalid_penalty * (not turn.valid) for e in batch for turn in e.turns]
+
+
 def group_advantages(batch: list[Episode], settings: Settings) -> dict[Turn, float]:
-    """GRPO's advantage: a turn scores its episode's reward, less its own format penalty, and is
-    compared with all turns of the group. So, as in the papers' code, long episodes weigh more."""
-    rows = [(episode, turn) for episode in batch for turn in episode.turns]
-    scores = [e.reward - settings.invalid_penalty * (not turn.valid) for e, turn in rows]
-    groups = [episode.group for episode, _ in rows]
+    """GRPO's advantage: each turn's score, compared with all turns of its group. So, as in the
+    papers' code, long episodes weigh more in the mean and the deviation."""
+    scores = turn_scores(batch, settings.invalid_penalty)
+    groups = [episode.group for episode in batch for _ in episode.turns]
     advantages = normalise(scores, groups, settings.divide_by_std)
-    alone = [groups.count(group) == 1 for group in groups]  # such a turn keeps its score
+    alone = np.bincount(groups)[groups] == 1  # with nothing to compare, a turn keeps its score
     return dict(zip(turns_of(batch), np.where(alone, scores, advantages).tolist(), strict=True))
 
 

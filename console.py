@@ -1,4 +1,4 @@
-"""What a run prints: a line per update, success rates with intervals, an episode with its credit."""
+"""What a run prints: a line per update, success with intervals, an episode with its credit."""
 
 import math
 import statistics

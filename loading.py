@@ -44,6 +44,8 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
 
 
 def _load(loader: Any, name: str, **options: Any) -> Any:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its reports would bury our one message
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON and safetensors each raise their own kinds
@@ -52,6 +54,8 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
             f"cannot load the model {name}: {reason} Check the name and your connection, or give "
             "--model a folder with a tokenizer and safetensors weights."
         ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def choose_device(name: str) -> torch.device:

@@ -4,6 +4,7 @@ python -m benchmarks.twin --data FOLDER
 """
 
 import random
+import statistics
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from worlds.alfworld.twin import Twin
 @dataclass
 class Comparison:
     commands: list[str]
+    won: bool  # at the end
     twin_seconds: float
     official_seconds: float
 
@@ -63,7 +65,7 @@ def compare(game: Game, commands: list[str], pool: Pool) -> Comparison:
     for step, (ours, theirs) in enumerate(zip(*transcripts, strict=True)):
         if ours != theirs:
             raise AssertionError(f"{game.id} after {commands[:step]}:\n{ours}\n{theirs}")
-    return Comparison(commands, *seconds)
+    return Comparison(commands, engine.won, *seconds)
 
 
 def sample_games(games: list[Game], per_type: int, rng: random.Random) -> list[Game]:
@@ -92,7 +94,7 @@ def main(data: Path, games_per_type: int = 14, random_steps: int = 90, seed: int
         states = sum(len(result.commands) + 1 for result in results)
         print(
             f"{split}: {len(results)} games and {states} states equal; per episode the twin is "
-            f"{sorted(ratios)[len(ratios) // 2]:.0f} times faster (median; least {min(ratios):.0f})",
+            f"{statistics.median(ratios):.0f} times faster (median; least {min(ratios):.0f})",
             flush=True,
         )
     print("commands played:", dict(verbs.most_common(13)))

@@ -111,10 +111,12 @@ class Official:
 
     def close(self) -> None:
         self._pool.free_seat(self._seat)
+        self._seat = -1  # a second close must not free the seat of whoever came next
 
     def _ask(self, request: dict) -> None:
         answer = self._worker.ask({"seat": self._seat, **request})
         if "error" in answer:
+            self.close()
             raise InputError(
                 f"the official engine failed on the game {self.game.id}: {answer['error']}. "
                 "Check the game's file and the alfworld install, or use --engine builtin."

@@ -22,7 +22,7 @@ _PAIR_PREDICATES = _TYPE_PREDICATES | {
     "inreceptacleobject",
     "cancontain",
 }
-_ATOM = re.compile(r"\(\s*([\w=]+)\s+([^()]+)\)")
+_ATOM = re.compile(r"\(\s*([\w=]+)\s+([^()\s][^()]*)\)")
 
 
 @dataclass(frozen=True)

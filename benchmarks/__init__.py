@@ -1,0 +1,1 @@
+"""Measurements behind docs/results.md. Run each as python -m benchmarks.NAME."""

@@ -1,0 +1,265 @@
+"""ALFWorld: its files, its generated games, and the twin against the official engine."""
+
+import http.server
+import io
+import json
+import random
+import re
+import threading
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import common
+from benchmarks.twin import compare, expert_then_random, sample_games
+from envs import AlfWorld
+from experiment import evaluation_subset
+from tests.helpers import act, load_policy, script_replies, small, write_games
+from worlds import InputError
+from worlds.alfworld import download
+from worlds.alfworld.games import SPLITS, read_split, room_of
+from worlds.alfworld.generator import SPLIT_SIZES, generate_split
+from worlds.alfworld.official import Official, game_file
+from worlds.alfworld.room import TASK_TYPES
+from worlds.alfworld.skills import BY_TYPE
+from worlds.alfworld.solver import reference_path
+from worlds.alfworld.twin import Twin
+
+
+def wins(game, path):
+    twin = Twin(game)
+    for command in path:
+        assert not twin.won and command in twin.admissible
+        twin.step(command)
+    return twin.won
+
+
+def test_generated_splits_share_no_room_and_cover_every_type():
+    def content(game):
+        room = room_of(game)
+        return room.goal, *(frozenset(room.pairs[x]) for x in ("inreceptacle", "receptacletype"))
+
+    splits = {split: generate_split(split) for split in SPLIT_SIZES}
+    assert len({content(game) for games in splits.values() for game in games}) == 7024
+    assert splits["test"] == generate_split("test")
+    assert all(wins(game, reference_path(game)) for game in splits["test"])
+    subset = evaluation_subset(AlfWorld().tasks("test"), 132)
+    assert Counter(task.type for task in subset) == dict.fromkeys(TASK_TYPES, 22)
+
+
+@pytest.mark.parametrize(
+    "split, count", [("train", 3553), ("valid_seen", 140), ("valid_unseen", 134)]
+)
+def test_every_real_game_is_read_typed_and_solved(real_games, split, count):
+    games = read_split(real_games, split)
+    assert len(games) == count
+    for game in games:
+        assert game.task_type in game.id.split("-")[0].removeprefix(split)
+    assert all(wins(game, reference_path(game)) for game in games[:: 1 + count // 500])
+
+
+@pytest.mark.parametrize("task_type", TASK_TYPES)
+def test_the_twin_is_the_game_on_generated_rooms(pool, task_type):
+    game = next(game for game in generate_split("test") if game.task_type == task_type)
+    assert compare(game, reference_path(game), pool).won
+    stray = ["look", "help", "", *expert_then_random(game, 50, random.Random(task_type))]
+    compare(game, stray, pool)  # raises at the first difference
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_twin_is_the_game_on_real_rooms(pool, real_games, split):
+    rng = random.Random(split)
+    games = read_split(real_games, split)
+    for game in sample_games(games, 1, rng):
+        path = reference_path(game)
+        assert compare(game, ["look", "help", *path], pool).won
+    compare(game, expert_then_random(game, 50, rng), pool)
+
+
+def test_the_comparison_notices_a_wrong_twin(pool, monkeypatch):
+    monkeypatch.setattr(Twin, "_inventory", lambda _: "You carry nothing.")
+    with pytest.raises(AssertionError, match="You carry nothing"):
+        compare(generate_split("test")[0], ["inventory"], pool)
+
+
+def test_look_shows_nothing_before_the_first_move():
+    twin = Twin(generate_split("test")[0])
+    twin.step("look")
+    assert twin.text.endswith("Looking quickly around you, you see nothing.")
+
+
+def test_every_command_form_in_the_skills_is_one_that_the_game_accepts():
+    for game in generate_split("test")[:6]:
+        for form in re.findall("`(.+?)`", BY_TYPE[game.task_type]):
+            pattern = re.sub("[A-Z]+", r"[a-z]+ \\d+", form)
+            assert any(re.fullmatch(pattern, command) for command in reference_path(game)), form
+
+
+@pytest.mark.parametrize("engine", ["builtin", "official"])
+def test_episodes_played_side_by_side_equal_those_played_alone(engine):
+    if engine == "official":
+        pytest.importorskip("alfworld")
+    policy, env = load_policy(small()), AlfWorld(engine=engine)
+    tasks = env.tasks("validation")[:2] * 2
+
+    def wander(prompt):  # a function of the prompt alone
+        actions = re.findall("^- (.*)", prompt.situation, re.MULTILINE)
+        return act(random.Random(prompt.situation).choice(actions))
+
+    def transcripts(rollout_batch):
+        settings = small(max_turns=12, rollout_batch=rollout_batch)
+        episodes = common.evaluate(policy, env, tasks, settings)
+        return [[(t.observation, t.action, t.outcome) for t in e.turns] for e in episodes]
+
+    script_replies(policy, wander)
+    together = transcripts(4)
+    assert together == transcripts(1) and together[:2] == together[2:]
+    assert together[0] != together[1]
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's /proc")
+def test_planner_copies_and_workers_stop_growing(pool):
+    def planners():
+        maps = [Path(f"/proc/{w.process.pid}/maps").read_text() for w in pool.workers]
+        return {w.process.pid for w in pool.workers}, {
+            *re.findall(r"/\S*downward\S*\.so", "".join(maps))
+        }
+
+    counts = []
+    for game in generate_split("test")[:25]:
+        for episode in [Official(game, pool), Official(game, pool)]:
+            episode.close()
+        counts.append(planners())
+    assert len(counts[0][1]) == 2 and counts[-1] == counts[0]
+
+
+def test_the_official_engine_asks_for_no_plan_even_in_a_game_that_has_none(pool, tmp_path):
+    content = game_file(next(game for game in generate_split("test") if game.task_type == "heat"))
+    content["pddl_problem"] = content["pddl_problem"].replace("(pickupable", "(moveable")
+    write_games(tmp_path, 1)[0].write_text(json.dumps(content))
+    (game,) = read_split(tmp_path, "train")
+    assert reference_path(game) is None
+    episode, rng = Official(game, pool), random.Random(0)
+    for _ in range(50):
+        episode.step(rng.choice(episode.admissible))
+        assert episode.text != "Nothing happens." and not episode.won
+    episode.close()
+
+
+def test_a_game_that_the_official_engine_cannot_load_is_named(pool, tmp_path):
+    write_games(tmp_path, 1)  # these have no real rules
+    with pytest.raises(InputError, match="train/task0/trial"):
+        Official(read_split(tmp_path, "train")[0], pool)
+    assert not pool._taken
+
+
+@pytest.mark.parametrize("split, count", [("valid_seen", 140), ("valid_unseen", 134)])
+def test_evaluation_plays_every_real_game_once(real_games, split, count):
+    policy, env = load_policy(small()), AlfWorld(str(real_games))
+    tasks = evaluation_subset(
+        env.tasks(split), small(data=str(real_games), eval_tasks=0).eval_tasks
+    )
+    script_replies(policy, lambda _: act("look"))
+    episodes = common.evaluate(policy, env, tasks, small(max_turns=1, rollout_batch=33))
+    assert len({episode.task.id for episode in episodes}) == len(episodes) == count
+
+
+def test_neither_batch_size_nor_directory_order_changes_an_evaluation(tmp_path, monkeypatch):
+    write_games(tmp_path, 18)
+    policy, glob, results = load_policy(small()), Path.glob, []
+    for rollout_batch, direction in [(5, 1), (1, -1), (128, -1)]:
+        monkeypatch.setattr(Path, "glob", lambda *args, d=direction: sorted(glob(*args))[::d])
+        env = AlfWorld(str(tmp_path))
+        tasks = evaluation_subset(env.tasks("valid_seen"), 12)
+        settings = small(max_turns=10, rollout_batch=rollout_batch, eval_temperature=0)
+        policy.settings = small(max_new_tokens=16)
+        results.append([(e.task.id, e.won) for e in common.evaluate(policy, env, tasks, settings)])
+    assert results[0] == results[1] == results[2] and len(dict(results[0])) == 12
+    assert {won for _, won in results[0]} == {True, False}
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_walkthrough_is_used_only_if_it_wins(tmp_path):
+    path = write_games(tmp_path, 1)[0]
+    scripted = reference_path(read_split(tmp_path, "train")[0])
+    edit(path, walkthrough=["look", *scripted, "inventory"])
+    assert reference_path(read_split(tmp_path, "train")[0]) == ["look", *scripted]
+    edit(path, walkthrough=scripted[:-1])
+    assert reference_path(read_split(tmp_path, "train")[0]) == scripted
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_game_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
+    path = write_games(tmp_path, 1)[0]
+    clean = read_split(tmp_path, "train")
+    text = path.read_text().replace("\n", "\r\n").replace("\\n", "\\r\\n")
+    path.write_bytes(f"\r\n{text}\r\n\r\n".encode(encoding))
+    assert read_split(tmp_path, "train") == read_split(tmp_path / "json_2.1.1", "train") == clean
+
+
+@pytest.mark.parametrize(
+    "damage, cause",
+    [
+        (lambda text: text[:200], "line"),
+        (lambda text: "[]", "not a JSON object"),
+        (lambda text: text + " " * 5_000_000, "larger than"),
+        (lambda text: text.replace('"grammar"', '"other"'), '"grammar"'),
+        (lambda text: text.replace("move {o} to", "put {o} in/on"), "before ALFWorld 0.4.2"),
+        (lambda text: text.replace("(:goal", "(:wish"), "incomplete"),
+        (lambda text: text.replace("(inReceptacle ?o", "(isSliced ?o"), "six task types"),
+        (lambda text: text.replace("(atLocation agent1 ", "(atLocation "), "two arguments"),
+        (lambda text: text.replace("(atLocation agent1 loc_bar_start)", "(full  )"), "one agent"),
+        (lambda text: text.replace("true", '"no"'), '"solvable"'),
+    ],
+)
+def test_a_broken_game_is_named_with_its_fault(tmp_path, damage, cause):
+    path = write_games(tmp_path, 1)[0]
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(InputError, match=f"{re.escape(str(path))}.*{cause}"):
+        read_split(tmp_path, "train")
+
+
+def test_unsolvable_games_are_left_out(tmp_path):
+    edit(write_games(tmp_path, 2)[0], solvable=False)
+    assert [game.id for game in read_split(tmp_path, "train")] == ["train/task1/trial"]
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves server.body on loopback, in place of the official address."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            httpd.requests += 1
+            self.send_response(200 if httpd.body else 404)
+            self.end_headers()
+            self.wfile.write(httpd.body)
+
+    httpd = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+    httpd.requests = 0
+    threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setattr(download, "GAMES_URL", f"http://127.0.0.1:{httpd.server_port}/games.zip")
+    monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield httpd
+    httpd.shutdown()
+    httpd.server_close()
+
+
+def test_official_games_are_fetched_once_and_a_failed_fetch_leaves_nothing(server, tmp_path):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in write_games(tmp_path / "source", 2):
+            archive.write(path, path.relative_to(tmp_path / "source"))
+    for server.body in (b"", buffer.getvalue()[:500]):  # noqa: B020
+        with pytest.raises(InputError, match="could not download.*--data"):
+            AlfWorld("official")
+        assert not list((tmp_path / "cache").iterdir())
+    server.body = buffer.getvalue()
+    assert [len(AlfWorld("official").tasks("valid_seen")) for _ in range(2)] == [2, 2]
+    assert server.requests == 3

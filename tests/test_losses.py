@@ -1,0 +1,140 @@
+"""The scripts' terms on real models: teachers, gradients, and what switching a method off leaves."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import common
+import graphopd
+import grpo
+import sdar
+import smrc_sd
+import uniopsd
+from envs import AlfWorld, Task
+from experiment import evaluation_subset
+from tests.helpers import load_policy, nudge, sample_batch, small, take_gradient
+from tests.test_backbone import token_by_token
+from worlds import InputError
+from worlds.alfworld.room import TASK_TYPES
+from worlds.alfworld.skills import BY_TYPE, GENERAL
+
+DISTILLERS = [
+    (graphopd, {}),
+    (graphopd, {"kl_estimator": "k1"}),
+    (graphopd, {"kl_estimator": "exact"}),
+    (graphopd, {"teacher": "privileged"}),
+    (sdar, {}),
+    (smrc_sd, {}),
+]
+
+
+def gradients_by_micro_batch(model, script, chosen, term):
+    """One mini-batch's gradient of `term`, for a student that has moved since it sampled."""
+    policy = load_policy(small(script.Settings, model=model, **chosen))
+    batch, snapshot = sample_batch(policy), policy.frozen()
+    credits, _ = script.credit(batch, policy.score, policy.settings, {})
+    nudge(policy)
+    teacher = policy if chosen.get("teacher") else snapshot
+    gradients = []
+    for size in (1, 2, 100):
+        policy.settings = settings = replace(policy.settings, micro_batch=size)
+        (minibatch,) = common.minibatches(batch, small(micro_batch=size, minibatch_turns=100))
+        if script is graphopd:
+            graphopd.assign_masks(minibatch, credits, policy.score, True, settings)
+        for micro in minibatch.micro_batches:
+            term(policy.forward(micro.turns), micro, credits, teacher, settings).backward()
+        gradients.append(take_gradient(policy))
+    assert all(weight.grad is None for weight in snapshot.model.parameters())
+    return gradients
+
+
+def assert_one_gradient(gradients):
+    assert gradients[0].norm() > 0
+    for gradient in gradients[1:]:
+        assert (gradient - gradients[0]).norm() < 1e-3 * gradients[0].norm()
+
+
+@pytest.mark.parametrize("name", ["surrogate", "kl_coef", "entropy_coef"])
+def test_micro_batch_size_leaves_each_grpo_term_alone(models, name):
+    def term(student, micro, credits, _teacher, settings):
+        if name != "surrogate":
+            credits = {turn: common.uniform_credit(turn, 0) for turn in credits}
+        coefficients = {x: float(x == name) for x in ("kl_coef", "entropy_coef")}
+        return common.grpo_loss(student, micro, credits, replace(settings, **coefficients))[0]
+
+    assert_one_gradient(gradients_by_micro_batch(models["qwen2"], grpo, {}, term))
+
+
+@pytest.mark.parametrize("script, chosen", DISTILLERS)
+def test_micro_batch_size_leaves_each_distillation_term_alone(models, script, chosen):
+    def term(*arguments):
+        return script.extra_loss(*arguments)[0]
+
+    assert_one_gradient(gradients_by_micro_batch(models["qwen2"], script, chosen, term))
+
+
+def test_the_snapshot_term_is_zero_in_the_first_minibatch_and_acts_in_later_ones(models):
+    policy = load_policy(small(graphopd.Settings, model=models["qwen3"], learning_rate=1e-3))
+    batch, settings, sizes = sample_batch(policy), policy.settings, []
+    credits, _ = graphopd.credit(batch, policy.score, settings, {})
+    for step, minibatch in enumerate(common.minibatches(batch, settings)):
+        graphopd.assign_masks(minibatch, credits, policy.score, step > 0, settings)
+        micro = minibatch.micro_batches[0]
+        student = policy.forward(micro.turns)
+        extra, _ = graphopd.extra_loss(student, micro, credits, policy, settings)
+        divergence = max(credits[turn].diagnostics["divergence"] for turn in micro.turns)
+        sizes.append((divergence, policy.gradient_norm(extra)))
+        common.grpo_loss(student, micro, credits, settings)[0].backward()
+        policy.step()
+    assert len(sizes) > 2 and sizes[0][0] == 0 and sizes[0][1] < 1e-6
+    assert all(divergence > 1e-3 and gradient > 1e-4 for divergence, gradient in sizes[1:])
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("inside", [False, True])
+def test_teacher_scores_line_up_with_the_reply(models, architecture, inside):
+    policy = load_policy(small(model=models[architecture], temperature=0.7))
+    turns = common.turns_of(sample_batch(policy))[:4]
+    texts = ["", "A hint.", "A much longer hint. " * 9, ""]
+    for turn, text, scored in zip(turns, texts, policy.score(turns, texts, inside), strict=True):
+        ids = policy.tell(turn, text, inside).prompt.ids
+        assert torch.allclose(scored, token_by_token(policy, ids, turn.reply_ids), atol=1e-4)
+        assert torch.allclose(scored, turn.logprobs, atol=1e-4) == (text == "")
+
+
+def test_the_teacher_gets_all_of_a_prompt_at_the_limit_and_all_of_its_text(models):
+    turn = sample_batch(load_policy(small(model=models["qwen2"])))[0].turns[0]
+    policy = load_policy(small(model=models["qwen2"], max_prompt_tokens=len(turn.prompt.ids)))
+    decode, text, ending = policy.chat.tokenizer.decode, GENERAL * 3, turn.prompt.instruction
+    student = decode(turn.prompt.ids)
+    assert decode(policy.tell(turn, text).prompt.ids) == f"{text}\n\n{student}"
+    inside = decode(policy.tell(turn, text, inside=True).prompt.ids)
+    assert inside == student.replace(ending, f"{text}\n{ending}")
+    with pytest.raises(InputError, match="--max-prompt-tokens"):
+        policy.score([turn], [GENERAL * 100])  # beyond what the model can read
+
+
+@pytest.mark.parametrize("script, chosen", [(sdar, {}), (graphopd, {"teacher": "privileged"})])
+def test_each_task_type_brings_its_own_skill(script, chosen):
+    policy, env = load_policy(small(script.Settings, **chosen)), AlfWorld()
+    tasks = evaluation_subset(env.tasks("validation"), 6)
+    batch = common.roll_out(policy, env, tasks, policy.settings)
+    credits, _ = script.credit(batch, policy.score, policy.settings, {})
+    assert {episode.task.type for episode in batch} == set(TASK_TYPES)
+    for episode in batch:
+        for turn in episode.turns:
+            teacher = policy.chat.decode(policy.tell(turn, credits[turn].privileged).prompt.ids)
+            assert [name for name in BY_TYPE if BY_TYPE[name] in teacher] == [episode.task.type]
+    with pytest.warns(UserWarning, match="juggle"):
+        assert env.skills(Task("t", ".", "juggle")) == GENERAL
+
+
+@pytest.mark.parametrize("script", [smrc_sd, uniopsd])
+def test_turns_without_a_teacher_get_no_teacher_pass(models, script):
+    policy = load_policy(small(script.Settings, model=models["qwen2"]))
+    batch, scored, forward = sample_batch(policy), [], policy.forward
+    batch[-1].turns[-1].observation = replace(batch[-1].turns[-1].observation, admissible=())
+    policy.forward = lambda turns: scored.extend(turns) or forward(turns)
+    credits, _ = script.credit(batch, policy.score, policy.settings, {})
+    assert 0 < len(scored) == sum(bool(c.privileged) for c in credits.values()) < len(credits)

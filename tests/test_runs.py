@@ -1,0 +1,334 @@
+"""Whole runs of the scripts: what they train, write and print, and how they refuse bad input."""
+
+import ast
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import common
+import console
+import experiment
+import graphopd
+import grpo
+import sdar
+import smrc_sd
+import uniopsd
+from envs import Task
+from lab.warmstart import warmstart
+from loading import TINY_MODELS
+from settings import make_settings, parse_settings
+from tests.helpers import ROOT, SMALL, read_log, small, write_games
+from worlds import InputError
+
+SCRIPTS = [grpo, graphopd, sdar, smrc_sd, uniopsd]
+# Large enough for the tiny model to win some episodes and lose others.
+LEARNS = {"max_turns": 9, "max_new_tokens": 16, "group_size": 4, "tasks_per_update": 3}
+LEARNS |= {"minibatch_turns": 24}
+FLAGS = [word for name, x in SMALL.items() for word in (f"--{name.replace('_', '-')}", str(x))]
+
+
+def train(script, out, **chosen):
+    script.main(small(script.Settings, out=str(out), **chosen))
+    return load_file(out / "model" / "model.safetensors")
+
+
+def distance(weights, others):
+    return max((weights[name] - others[name].float()).abs().max().item() for name in weights)
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_command_line_trains_prints_and_saves(tmp_path):
+    command = [sys.executable, str(ROOT / "graphopd.py"), "--env", "alfworld", *FLAGS]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    (run,) = (tmp_path / "runs").iterdir()
+    assert done.stdout.startswith(
+        "graphopd: preset laptop, model tiny, env alfworld, data generated"
+    )
+    for part in ("update   1", "before", "after", "95% interval", "importance", "mask", run.name):
+        assert part in done.stdout
+    config = json.loads((run / "config.json").read_text())
+    assert (config["format"], config["method"], config["settings"]["damping"]) == (
+        1,
+        "graphopd",
+        0.85,
+    )
+    assert (run / "script.py").read_text() == (ROOT / "graphopd.py").read_text()
+    assert [(m["update"], m["eval/episodes"]) for m in read_log(run)] == [(0, 2), (1, 2)]
+    episodes = read_log(run, "episodes.jsonl")
+    assert [episode["group"] for episode in episodes] == [0, 0, 0, 1, 1, 1]
+    for episode in episodes:
+        assert sum(turn["importance"] for turn in episode["turns"]) == pytest.approx(1)
+        assert all(0 < turn["diagnostics"]["mask"] < 1 for turn in episode["turns"])
+
+
+@pytest.mark.parametrize(
+    "script, off, baseline",
+    [
+        (graphopd, {"distill_coef": 0}, {}),
+        (sdar, {"distill_coef": 0}, {}),
+        (smrc_sd, {"distill_coef": 0}, {}),
+        (uniopsd, {"weights": "no_teacher"}, {"gigpo": True, "gamma": 1, "divide_by_std": False}),
+    ],
+)
+def test_a_method_switched_off_is_its_baseline_and_switched_on_is_not(
+    tmp_path, script, off, baseline
+):
+    expected = train(grpo, tmp_path / "baseline", **LEARNS, **baseline)
+    assert distance(train(script, tmp_path / "off", **LEARNS, **off), expected) < 1e-7
+    assert distance(train(script, tmp_path / "on", **LEARNS), expected) > 1e-5
+    if script is not uniopsd:
+        assert read_log(tmp_path / "on")[1]["distill/grad_ratio"] > 0
+
+
+@pytest.mark.parametrize(
+    "script, chosen",
+    [(sdar, {}), (smrc_sd, {}), (uniopsd, {}), (graphopd, {"teacher": "privileged"})],
+)
+def test_privileged_text_reaches_no_student_and_no_evaluation(
+    tmp_path, monkeypatch, script, chosen
+):
+    student_prompts, sample, forward = [], common.Policy.sample, common.Policy.forward
+
+    def sampling(policy, prompts, temperature):
+        student_prompts.extend(policy.chat.decode(prompt.ids) for prompt in prompts)
+        return sample(policy, prompts, temperature)
+
+    def training(policy, turns):
+        if torch.is_grad_enabled():
+            student_prompts.extend(policy.chat.decode(turn.prompt.ids) for turn in turns)
+        return forward(policy, turns)
+
+    monkeypatch.setattr(common.Policy, "sample", sampling)
+    monkeypatch.setattr(common.Policy, "forward", training)
+    train(script, tmp_path, **LEARNS, **chosen)
+    told = {t["privileged"] for e in read_log(tmp_path, "episodes.jsonl") for t in e["turns"]} - {
+        ""
+    }
+    openings = {text.splitlines()[0] for text in told}
+    assert openings and not any(line in prompt for line in openings for prompt in student_prompts)
+
+
+@pytest.mark.parametrize(
+    "chosen", [{"kl_estimator": "exact"}, {"kl_estimator": "k1"}, {"ablation": "hard"}]
+)
+def test_graphopds_other_forms_act(tmp_path, chosen):
+    train(graphopd, tmp_path, **LEARNS, **chosen)
+    assert read_log(tmp_path)[1]["distill/grad_ratio"] > 1e-6
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
+def test_a_qwen_model_trains_on_real_games_in_the_official_engine(
+    models, real_games, tmp_path, architecture
+):
+    pytest.importorskip("alfworld")
+    for split in ("train", "valid_seen"):  # one task each, to save reading thousands
+        task = min((real_games / "json_2.1.1" / split).iterdir())
+        shutil.copytree(task, tmp_path / "games" / split / task.name)
+    sizes = {"tasks_per_update": 1, "group_size": 2, "max_turns": 2, "minibatch_turns": 2}
+    chosen = {"model": models[architecture], "data": str(tmp_path / "games"), "engine": "official"}
+    weights = train(graphopd, tmp_path / "run", eval_tasks=1, **sizes, **chosen)
+    assert distance(weights, load_file(f"{models[architecture]}/model.safetensors")) > 1e-6
+    first = read_log(tmp_path / "run", "episodes.jsonl")[0]["turns"][0]
+    assert first["observation"]["text"].startswith("You are in the middle of a room.")
+
+
+def test_the_saved_model_loads_in_plain_transformers_with_its_own_defaults(models, tmp_path):
+    train(grpo, tmp_path, model=models["qwen3"])
+    for load, part in [
+        (AutoModelForCausalLM, "generation_config"),
+        (AutoTokenizer, "chat_template"),
+    ]:
+        saved, start = map(load.from_pretrained, (tmp_path / "model", models["qwen3"]))
+        assert getattr(saved, part) == getattr(start, part)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_three_updates_equal_one_and_two_resumed(tmp_path, script):
+    def log(run):
+        lines = [{k: v for k, v in m.items() if not k.startswith("time/")} for m in read_log(run)]
+        return lines, read_log(run, "episodes.jsonl")
+
+    chosen = LEARNS | {"eval_every": 1}
+    straight = train(script, tmp_path / "straight", updates=3, **chosen)
+    train(script, tmp_path / "resumed", updates=1, **chosen)
+    with (tmp_path / "resumed" / "metrics.jsonl").open("a") as file:  # as a crash would leave it
+        file.write('{"update": 2}\n{"upda')
+    script.main(
+        parse_settings(
+            script.Settings, ["--resume", "--out", str(tmp_path / "resumed"), "--updates", "3"]
+        )
+    )
+    assert distance(straight, load_file(tmp_path / "resumed/model/model.safetensors")) == 0
+    assert log(tmp_path / "straight") == log(tmp_path / "resumed")
+
+
+def test_trouble_is_counted_and_announced(models, tmp_path, capsys):
+    train(smrc_sd, tmp_path, model=models["qwen2"], updates=3, max_turns=1, max_prompt_tokens=140)
+    printed, last = capsys.readouterr().out, read_log(tmp_path)[-1]
+    assert "have tied in reward" in printed and "credit/matched_later was 0 in every" in printed
+    shares = [last[f"train/{name}_share"] for name in ("tied", "shortened", "valid")]
+    assert shares == [1, 1, 0]
+
+
+def test_a_skipped_step_is_announced(tmp_path, capsys, monkeypatch):
+    def poisoned(turn, _):
+        return common.Credit(torch.full([len(turn.reply_ids)], torch.nan), 0)
+
+    monkeypatch.setattr(common, "uniform_credit", poisoned)
+    weights = train(grpo, tmp_path)
+    assert "skipped for a non-finite gradient" in capsys.readouterr().out
+    assert distance(weights, load_file(TINY_MODELS / "alfworld/model.safetensors")) == 0
+    assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys, tmp_path):
+    """Runs a script in tmp_path, expects exit status 2 with no file changed, returns stderr."""
+
+    def run(*flags, script=graphopd):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["script.py", *FLAGS, *map(str, flags)])
+        before = files_in(tmp_path), sorted(tmp_path.iterdir())
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            experiment.launch(script.main, script.Settings)
+        assert stop.value.code == 2 and (files_in(tmp_path), sorted(tmp_path.iterdir())) == before
+        return capsys.readouterr().err
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--group-size 1",
+        "--updates -1",
+        "--updates many",
+        "--temperature 0",
+        "--learning-rate nan",
+        "--damping 1",
+        "--ablation some",
+        "--kl-estimator k3 --teacher privileged",
+        "--preset desk",
+        "--env chess",
+        "--engine steam",
+        "--device cuda:99",
+        "--eval-split valid_seen",
+        "--eval-split train",
+        "--model ./nowhere",
+        "--data nowhere",
+        "--resume",
+    ],
+)
+def test_a_bad_flag_is_named(refusal, flags):
+    assert flags.split()[0] in refusal(*flags.split())
+
+
+@pytest.mark.parametrize("fault", ["chat template", "cannot load", "lacks weights", "pickle"])
+def test_an_unusable_model_is_refused(refusal, models, tmp_path, fault):
+    model = shutil.copytree(models["qwen2"], tmp_path / "model")
+    weights = {name: x.clone() for name, x in load_file(model / "model.safetensors").items()}
+    if fault == "chat template":
+        (model / "chat_template.jinja").unlink()
+    elif fault == "cannot load":
+        (model / "model.safetensors").write_bytes(b"cut short")
+    elif fault == "lacks weights":
+        save_file(dict(list(weights.items())[1:]), model / "model.safetensors")
+    else:
+        (model / "model.safetensors").unlink()
+        torch.save(weights, model / "pytorch_model.bin")
+    message = refusal("--model", model)
+    assert fault.replace("pickle", "safetensors") in message and message.count("\n") == 1
+
+
+def test_a_broken_game_is_refused_before_the_model_loads(refusal, tmp_path):
+    path = write_games(tmp_path / "games")[2]
+    path.write_text("{")
+    assert str(path) in refusal("--data", tmp_path / "games", "--model", "./nowhere")
+
+
+def test_a_missing_alfworld_package_is_named(refusal, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    assert "pip install alfworld" in refusal("--engine", "official")
+
+
+def test_a_run_is_never_overwritten_nor_resumed_as_another(refusal, tmp_path):
+    game = write_games(tmp_path / "games")[0]
+    run = tmp_path / "run"
+    train(graphopd, run, data=str(tmp_path / "games"))
+    assert "already holds a run" in refusal("--out", run)
+    assert "not an empty folder" in refusal("--out", tmp_path / "games")
+    assert "--seed" in refusal("--out", run, "--resume", "--seed", 1)
+    assert "--updates" in refusal("--out", run, "--resume", "--updates", 0)
+    assert "graphopd.py" in refusal("--out", run, "--resume", script=grpo)
+    (run / "checkpoint" / "state.safetensors").write_bytes(b"cut short")
+    assert "state.safetensors is damaged" in refusal("--out", run, "--resume")
+    game.unlink()
+    assert "tasks differ" in refusal("--out", run, "--resume")
+
+
+def test_defaults_follow_the_preset_the_model_and_the_data():
+    def parse(*flags):
+        settings = parse_settings(grpo.Settings, flags)
+        return settings.learning_rate, settings.max_new_tokens, settings.max_turns, settings.engine
+
+    assert parse() == (1e-4, 16, 15, "builtin")
+    assert (
+        parse("--model", "some/model") == parse("--model=some/model") == (1e-6, 512, 15, "builtin")
+    )
+    assert parse("--data", "games", "--learning-rate", "0.5") == (0.5, 16, 50, "builtin")
+    assert parse("--preset", "paper") == (1e-6, 512, 50, "official")
+    assert make_settings(smrc_sd.Settings, "paper").kl_coef == 0
+
+
+def test_training_goes_through_every_task_before_it_repeats_one():
+    tasks, settings = [Task(str(n), "") for n in range(10)], small(tasks_per_update=4)
+    drawn = [
+        t for update in range(1, 6) for t in experiment.training_tasks(tasks, update, settings)
+    ]
+    assert set(drawn[:10]) == set(drawn[10:]) == set(tasks) and drawn[:10] != drawn[10:]
+
+
+def test_intervals_and_safe_printing(capsys):
+    assert console.wilson_interval(64, 128) == pytest.approx((0.4147, 0.5853), abs=1e-4)
+    assert console.wilson_interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
+    console.say("a\x1b[2Jb\rc")
+    assert capsys.readouterr().out == "a [2Jb c\n"
+
+
+def test_warmstart_builds_a_model_that_trains_and_spells_any_text(tmp_path):
+    warmstart(out=tmp_path / "tiny", steps=2)
+    tokenizer, text = (
+        AutoTokenizer.from_pretrained(tmp_path / "tiny"),
+        "go to shelf 12, é中🙂\t\r\n",
+    )
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert (
+        tokenizer.get_vocab() == AutoTokenizer.from_pretrained(TINY_MODELS / "alfworld").get_vocab()
+    )
+    weights = train(grpo, tmp_path / "run", model=str(tmp_path / "tiny"))
+    assert distance(weights, load_file(tmp_path / "tiny" / "model.safetensors")) > 0
+    with pytest.raises(InputError, match="not an empty folder"):
+        warmstart(out=tmp_path / "tiny", steps=2)
+
+
+@pytest.mark.parametrize("module", [*SCRIPTS, common])
+def test_the_reading_path_is_short_and_imports_no_script(module):
+    source = (ROOT / f"{module.__name__}.py").read_text(encoding="utf-8")
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    forbidden = {"lab", *(script.__name__ for script in SCRIPTS)}
+    assert len(source.splitlines()) < 450
+    assert not {name.split(".")[0] for name in imported} & forbidden
