@@ -99,11 +99,10 @@ _LAPTOP = {
     "model": "tiny",
     "data": "generated",
     "engine": "builtin",
-    "updates": 30,
+    "updates": 15,
     "tasks_per_update": 8,
     "minibatch_turns": 64,
     "kl_coef": 0.01,  # for every script, though SMRC-SD's paper has none
-    "eval_every": 10,
 }
 # These follow the model and the data, whichever preset chose them.
 _TINY_MODEL = {"learning_rate": 1e-4, "max_new_tokens": 16, "micro_batch": 32, "rollout_batch": 128}

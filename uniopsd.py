@@ -60,7 +60,7 @@ class Settings(SharedSettings):
     decay_updates: int = 100  # D, the updates over which it fades
     eps_w: float = 0.2  # a token's weight stays within 1 ± this
 
-    LAPTOP: ClassVar[dict[str, Any]] = {"decay_updates": 20}  # two thirds of the run, as published
+    LAPTOP: ClassVar[dict[str, Any]] = {"decay_updates": 10}  # two thirds of the run, as published
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,7 +102,7 @@ def hindsight_context(actions: list[str]) -> str:
 def contexts_for(batch: list[Episode], settings: Settings) -> dict[Turn, str]:
     tasks = {episode.group: episode.task for episode in batch}
     peers = {g: peer_actions([e for e in batch if e.group == g], settings) for g in tasks}
-    contexts = {}
+    contexts: dict[Turn, str] = {}
     for episode in batch:
         actions = peers[episode.group]
         if actions and settings.context == "other_task":  # the same turns, but the wrong peer

@@ -32,7 +32,7 @@ def expert_then_random(game: Game, random_steps: int, rng: random.Random) -> lis
     """The reference path, in half the games to its win and else a part, then random commands."""
     path = reference_path(game) or []
     cut = rng.choice([rng.randrange(len(path)), len(path)]) if path else 0
-    twin, commands = Twin(game), []
+    twin, commands = Twin(game), list[str]()
     for planned in [*path[:cut], *[None] * random_steps]:
         command = planned or _random_command(twin.admissible, commands, rng)
         commands.append(command)

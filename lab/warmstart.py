@@ -31,7 +31,7 @@ _WORDS = [  # what a prompt or a reply can differ in; the text between them is f
 
 
 def warmstart(
-    env: str = "alfworld", out: Path | None = None, steps: int = 6000, seed: int = 0
+    env: str = "alfworld", out: Path | None = None, steps: int = 3000, seed: int = 0
 ) -> None:
     """Rebuild the tiny model. Train from it with --model OUT.
 

@@ -1,4 +1,4 @@
-"""The scripts' terms on real models: teachers, gradients, and what switching a method off leaves."""
+"""Teachers and loss terms, on small random models."""
 
 from dataclasses import replace
 
