@@ -62,7 +62,7 @@ class Run:
         self._eval_tasks = evaluation_subset(
             self.env.tasks(settings.eval_split), settings.eval_tasks
         )
-        self._train_tasks = self.env.tasks("train") if settings.updates else []
+        self._train_tasks = self.env.tasks("train") if settings.updates or settings.resume else []
         tasks = [(task.id, task.text, task.digest) for task in self._train_tasks + self._eval_tasks]
         fingerprint = hashlib.sha256(repr(tasks).encode()).hexdigest()
         if settings.resume:

@@ -11,11 +11,12 @@ teacher likes that token better than the student does. It acts on every turn, wo
 Departures from that code:
 1. The skills are short texts of our own. Theirs are longer, and were drawn from past episodes.
 2. The teacher's prompt is never cut. Theirs loses its beginning, the skills, at the prompt limit.
+3. The laptop preset has ten times their distill_coef.
 The departures listed in grpo.py hold here too.
 """
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -33,6 +34,9 @@ class Settings(SharedSettings):
 
     distill_coef: float = 0.01  # the weight of the distillation term
     gate_beta: float = 5.0  # how sharply the gate opens as the teacher's lead grows
+
+    # On the tiny model their weight gives about 2% of GRPO's gradient, too little to see.
+    LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
 
 
 def skill_context(skills: str) -> str:

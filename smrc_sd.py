@@ -20,13 +20,14 @@ Rules and settings follow the authors' code; we could not open the paper. Depart
 6. The entropy bonus, a default of their framework, is a setting shared with the baselines.
 7. The turn limit is the paper's 50, where their Qwen2.5 launcher inherits 30.
 8. A task without a path borrows its group's shortest win, or gets GRPO only. Theirs is an error.
+9. The laptop preset has ten times their distill_coef, and the KL term of the other scripts.
 The departures listed in grpo.py hold here too.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -47,6 +48,9 @@ class Settings(SharedSettings):
     context: Literal["full", "plain", "no_state", "no_candidate"] = "full"  # on matched turns
     kl_coef: float = 0.0  # weight of the KL from the starting model; this paper has none
     max_new_tokens: int = 1024  # the longest reply
+
+    # On the tiny model the paper's weight gives about 2% of GRPO's gradient, too little to see.
+    LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
 
 
 # 1. State signatures: what a list of actions has achieved, read from their text alone.

@@ -17,6 +17,7 @@ Departures from that code:
 5. The context is in our own words, and the teacher's prompt is never cut.
 6. --context other_task is our control: a positive ρ alone does not prove a useful teacher.
 7. Their additive forms, sign test and skill teacher, all off in the released runs, are left out.
+8. The laptop preset has its own D, β and κ.
 The departures listed in grpo.py hold here too.
 
 Arrays have one entry per turn of the *whole* batch, all tasks together.
@@ -60,7 +61,8 @@ class Settings(SharedSettings):
     decay_updates: int = 100  # D, the updates over which it fades
     eps_w: float = 0.2  # a token's weight stays within 1 ± this
 
-    LAPTOP: ClassVar[dict[str, Any]] = {"decay_updates": 10}  # two thirds of the run, as published
+    # The run is a tenth as long, and its batches so small that κ would keep fusion mostly off.
+    LAPTOP: ClassVar[dict[str, Any]] = {"decay_updates": 10, "beta": 0.7, "kappa": 0.0}
 
     def __post_init__(self) -> None:
         super().__post_init__()

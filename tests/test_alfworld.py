@@ -5,6 +5,7 @@ import io
 import json
 import random
 import re
+import sys
 import threading
 import zipfile
 from collections import Counter
@@ -19,6 +20,7 @@ from experiment import evaluation_subset
 from tests.helpers import act, load_policy, script_replies, small, write_games
 from worlds import InputError
 from worlds.alfworld import download
+from worlds.alfworld._official_worker import _answer
 from worlds.alfworld.games import SPLITS, read_split, room_of
 from worlds.alfworld.generator import SPLIT_SIZES, generate_split
 from worlds.alfworld.official import Official, game_file
@@ -135,17 +137,16 @@ def test_planner_copies_and_workers_stop_growing(pool):
     assert len(counts[0][1]) == 2 and counts[-1] == counts[0]
 
 
-def test_the_official_engine_asks_for_no_plan_even_in_a_game_that_has_none(pool, tmp_path):
-    content = game_file(next(game for game in generate_split("test") if game.task_type == "heat"))
-    content["pddl_problem"] = content["pddl_problem"].replace("(pickupable", "(moveable")
-    write_games(tmp_path, 1)[0].write_text(json.dumps(content))
-    (game,) = read_split(tmp_path, "train")
-    assert reference_path(game) is None
-    episode, rng = Official(game, pool), random.Random(0)
+def test_random_play_in_the_official_engine_never_calls_the_planner(pool, monkeypatch):
+    from textworld.envs.pddl.logic import PddlState
+
+    monkeypatch.setattr(sys, "argv", list(sys.argv))  # the engine overwrites it
+    monkeypatch.setattr(PddlState, "replan", lambda *_: pytest.fail("a plan was asked for"))
+    seats, rng = {}, random.Random(0)
+    state = _answer({"seat": 0, "game": game_file(generate_split("test")[0])}, seats)
     for _ in range(50):
-        episode.step(rng.choice(episode.admissible))
-        assert episode.text != "Nothing happens." and not episode.won
-    episode.close()
+        state = _answer({"seat": 0, "command": rng.choice(state["admissible"])}, seats)
+        assert state["text"] != "Nothing happens."
 
 
 def test_a_game_that_the_official_engine_cannot_load_is_named(pool, tmp_path):

@@ -29,8 +29,8 @@ from worlds import InputError
 
 SCRIPTS = [grpo, graphopd, sdar, smrc_sd, uniopsd]
 # Large enough for the tiny model to win some episodes and lose others.
-LEARNS = {"max_turns": 9, "max_new_tokens": 16, "group_size": 4, "tasks_per_update": 3}
-LEARNS |= {"minibatch_turns": 24}
+LEARNS = {"max_turns": 9, "max_new_tokens": 16, "group_size": 4, "tasks_per_update": 6}
+LEARNS |= {"minibatch_turns": 48}
 FLAGS = [word for name, x in SMALL.items() for word in (f"--{name.replace('_', '-')}", str(x))]
 
 
@@ -85,6 +85,7 @@ def test_a_method_switched_off_is_its_baseline_and_switched_on_is_not(
     tmp_path, script, off, baseline
 ):
     expected = train(grpo, tmp_path / "baseline", **LEARNS, **baseline)
+    assert read_log(tmp_path / "baseline")[1]["train/tied_share"] < 1
     assert distance(train(script, tmp_path / "off", **LEARNS, **off), expected) < 1e-7
     assert distance(train(script, tmp_path / "on", **LEARNS), expected) > 1e-5
     if script is not uniopsd:
@@ -153,7 +154,7 @@ def test_the_saved_model_loads_in_plain_transformers_with_its_own_defaults(model
         assert getattr(saved, part) == getattr(start, part)
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", [graphopd, uniopsd])  # one with an extra loss, one with a state
 def test_three_updates_equal_one_and_two_resumed(tmp_path, script):
     def log(run):
         lines = [{k: v for k, v in m.items() if not k.startswith("time/")} for m in read_log(run)]
