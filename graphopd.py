@@ -128,16 +128,16 @@ def alfworld_footprints(task: str, start: str, steps: Sequence[tuple[str, str]])
     task_words = set(re.findall("[a-z]+", task.lower()))
     seen: set[str] = set()
     footprints = []
-    for _, reply in steps:
+    for reply in (reply.lower() for _, reply in steps):
         footprint = Footprint()
         for pattern, reads, writes in ALFWORLD_RULES:
-            if match := re.search(pattern, reply.lower()):
+            if match := re.search(pattern, reply):
                 names = match.groupdict()
                 footprint.reads = {key.format(**names) for key in reads}
                 footprint.writes = {key.format(**names) for key in writes}
                 footprint.goal = "o" in names and names["o"].split()[0] in task_words
                 break
-        in_view = set(re.findall(OBJECT, reply.lower().partition("you see")[2]))
+        in_view = set(re.findall(OBJECT, reply.partition("you see")[2]))
         footprint.writes |= {f"{name}|seen" for name in in_view - seen}
         seen |= in_view
         footprints.append(footprint)
