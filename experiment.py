@@ -58,6 +58,8 @@ class Run:
             f"{method}: preset {settings.preset}, model {settings.model}, env {settings.env}, "
             f"data {settings.data}, engine {settings.engine}, device {device}"
         )
+        if settings.model == "tiny" and settings.data != "generated":
+            console.say("Note: the tiny model knows only generated rooms. Real games need --model.")
         self.env = make_env(settings.env, settings.data, settings.engine)
         self._eval_tasks = evaluation_subset(
             self.env.tasks(settings.eval_split), settings.eval_tasks
