@@ -56,12 +56,12 @@ class Settings(SharedSettings):
     """Train an agent with GraphOPD."""
 
     distill_coef: float = 0.05  # λ, the weight of the distillation term [paper]
-    teacher: Literal["snapshot", "privileged"] = "snapshot"  # [paper], or the student with skills
-    kl_estimator: Literal["auto", "k3", "k1", "exact"] = "auto"  # k3, or exact if privileged
+    teacher: Literal["snapshot", "privileged"] = "snapshot"  # privileged reads skills (ours)
+    kl_estimator: Literal["auto", "k3", "k1", "exact"] = "auto"  # auto: k3; exact if privileged
     structure_weight: float = 0.7  # α, structural credit's share of the aptitude
     damping: float = 0.85  # δ, the chance that the walker follows an edge
-    order_weight: float = 0.2  # of an edge from one kept turn to the next
-    backtrack_weight: float = 2.0  # of an edge from a detour to where the task resumed
+    order_weight: float = 0.2  # weight of an edge from one kept turn to the next
+    backtrack_weight: float = 2.0  # weight of an edge from a detour to where the task resumed
     std_floor: float = 1e-6  # a signal that varies less than this counts as constant
     ablation: Ablation = "none"  # a control that changes the mask or its use
     top_k: int = 5  # turns per episode under topk_kl and random_k

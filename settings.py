@@ -23,13 +23,13 @@ FORMAT = 1  # of the run folder
 class Settings:
     # What to run.
 
-    env: str = "alfworld"  # the environment
+    env: str = "alfworld"  # the environment: alfworld
     preset: Literal["laptop", "paper"] = "paper"  # a set of defaults; --help shows the chosen set
     model: str = "Qwen/Qwen2.5-3B-Instruct"  # "tiny", a chat model on the hub, or its folder
     data: str = "official"  # "generated", "official" (fetched on first use), or a folder
     engine: Literal["builtin", "official"] = "official"  # our twin, or the alfworld package
     updates: int = 150  # rounds of playing and training; 0 only evaluates
-    seed: int = 0  # of the training tasks' order and of all sampling
+    seed: int = 0  # fixes the training tasks' order and all sampling
     out: str = ""  # the run folder; by default a new one under runs/
     resume: bool = False  # continue the run in --out
 
@@ -41,18 +41,18 @@ class Settings:
     history: int = 2  # earlier turns shown in the prompt
     max_prompt_tokens: int = 2048  # a longer prompt loses its history first
     max_new_tokens: int = 512  # the longest reply
-    temperature: float = 1.0  # of sampling and of every log-probability in training
+    temperature: float = 1.0  # used to sample, and for every log-probability in training
 
     # The loss and the optimiser.
 
     invalid_penalty: float = 0.1  # taken off the score of a badly formed turn
     divide_by_std: bool = True  # scale advantages by their group's standard deviation
     clip: float = 0.2  # the probability ratio is clipped to 1 ± this
-    dual_clip: float = 3.0  # and at this, where the advantage is negative
+    dual_clip: float = 3.0  # the ratio's cap where the advantage is negative
     kl_coef: float = 0.01  # weight of the KL from the starting model
     entropy_coef: float = 0.001  # weight of the entropy bonus
-    learning_rate: float = 1e-6  # AdamW's, constant
-    weight_decay: float = 0.01  # AdamW's
+    learning_rate: float = 1e-6  # AdamW's rate, which stays constant
+    weight_decay: float = 0.01  # AdamW's weight decay
     max_grad_norm: float = 1.0  # longer gradients are scaled down to this
     minibatch_turns: int = 256  # turns per optimiser step, packed as whole episodes
 
@@ -61,13 +61,13 @@ class Settings:
     micro_batch: int = 4  # turns per forward pass; does not change the gradient
     rollout_batch: int = 64  # episodes played side by side
     device: str = "auto"  # "cpu", "cuda", "cuda:1"; auto takes CUDA if there is any
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of compute; weights stay float32
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # compute type; weights are float32
 
     # Evaluation and saving.
 
-    eval_split: str = "valid_seen"  # or valid_unseen; generated games have validation and test
+    eval_split: str = "valid_seen"  # valid_seen or valid_unseen; if generated, test or validation
     eval_tasks: int = 0  # how many of the split to play, once each; 0 plays all
-    eval_temperature: float = 0.4  # 0 is greedy
+    eval_temperature: float = 0.4  # used to sample in evaluation; 0 is greedy
     eval_every: int = 5  # updates between evaluations; 0 keeps only the first and the last
     save_every: int = 10  # updates between checkpoints; 0 keeps only the last
 
