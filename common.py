@@ -62,7 +62,7 @@ class Credit:
 
     advantages: Tensor  # one per reply token
     importance: float  # how much the rule thinks that the turn matters
-    diagnostics: dict[str, float] = field(default_factory=dict)  # logged and printed by name
+    diagnostics: dict[str, float] = field(default_factory=dict)  # named numbers; the run logs them
     privileged: str = ""  # what the teacher was told, if there is one
     teacher_logprobs: Tensor | None = None
 
@@ -331,11 +331,15 @@ def minibatches(batch: list[Episode], settings: Settings) -> list[MiniBatch]:
             packs.append([])
         packs[-1].append(batch[index])
     result = []
-    for pack in packs:
-        token_count = sum(len(turn.reply_ids) for turn in turns_of(pack))
-        parts = split_by_length(turns_of(pack), settings.micro_batch)
-        result.append(MiniBatch(pack, [MicroBatch(part, token_count, False) for part in parts]))
-    result[len(result) // 2].micro_batches[0].probe = True
+    for number, pack in enumerate(packs):
+        turns, size = turns_of(pack), settings.micro_batch
+        token_count = sum(len(turn.reply_ids) for turn in turns)
+        probe = []
+        if number == len(packs) // 2:  # drawn at random: the shortest prompts are all first turns
+            probe = [turns[index] for index in torch.randperm(len(turns))[:size].tolist()]
+        parts = [probe, *split_by_length([turn for turn in turns if turn not in probe], size)]
+        micro_batches = [MicroBatch(part, token_count, part is probe) for part in parts if part]
+        result.append(MiniBatch(pack, micro_batches))
     return result
 
 

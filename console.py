@@ -3,7 +3,7 @@
 import math
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
@@ -26,7 +26,7 @@ def wilson_interval(wins: int, count: int) -> tuple[float, float]:
     return max(centre - radius, 0.0), min(centre + radius, 1.0)
 
 
-def update_line(metrics: Record, watched: Sequence[str]) -> str:
+def update_line(metrics: Record, watched: Iterable[str]) -> str:
     line = (
         f"update {metrics['update']:3d}  success {metrics['train/success']:4.0%}  "
         f"turns {metrics['train/turns']:4.1f}  valid {metrics['train/valid_share']:4.0%}  "
@@ -63,13 +63,13 @@ def results(before: Record, after: Record) -> str:
     return "\n".join(lines)
 
 
-def activity_line(name: str, history: list[Record]) -> str:
-    values = [metrics.get(name, 0) for metrics in history]
+def activity_line(name: str, meaning: str, history: list[Record]) -> str:
+    values, label = [metrics.get(name, 0) for metrics in history], name.rpartition("/")[2]
     active = sum(value != 0 for value in values)
     if not active:
-        return f"Warning: {name} was 0 in every update, so this part of the method never acted."
+        return f"Warning: {label} was 0 in every update, so this part of the method never acted."
     median = statistics.median(values)
-    return f"{name}: median {median:.2g}, non-zero in {active} of {len(values)} updates."
+    return f"{label} ({meaning}): median {median:.2g}, above 0 in {active} of {len(values)} updates"
 
 
 def credit_table(episode: Record) -> str:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from worlds import InputError
+from worlds import InputError, user_path
 from worlds.alfworld import download, games, generator, official, solver
 from worlds.alfworld.skills import skill_text
 from worlds.alfworld.twin import Twin
@@ -97,7 +97,7 @@ class AlfWorld(Env):
         self._folder: Path | None = None
         if data != "generated":
             official_data = data == "official"
-            self._folder = download.official_folder() if official_data else Path(data).expanduser()
+            self._folder = download.official_folder() if official_data else user_path(data)
         self._games: dict[str, games.Game] = {}
         self._engine: Twin | official.Official | None = None
 

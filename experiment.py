@@ -1,6 +1,7 @@
 """All that surrounds a script's training loop: set-up, tasks, evaluation, logging and saving."""
 
 import hashlib
+import json
 import math
 import random
 import statistics
@@ -21,13 +22,18 @@ import console
 from common import Credits, Episode, Metrics, MicroBatch, Policy
 from envs import Task, make_env
 from loading import choose_device, load_model
-from runfolder import RunFolder, episode_record
+from runfolder import RunFolder, episode_record, weights_fingerprint
 from settings import AnySettings, Settings, parse_settings
 from worlds import InputError
 
 State = dict[str, Any]  # what a method carries from one update to the next; it must fit in JSON
+GRAD_RATIO = {"distill/grad_ratio": "the distillation gradient over GRPO's"}
 _TIED_UPDATES_BEFORE_WARNING = 3
 _LOGGED_GROUPS = 4
+_LIMIT_WARNINGS = {
+    "train/shortened_share": "Warning: most prompts were shortened. Raise --max-prompt-tokens.",
+    "train/cut_off_share": "Warning: most replies were cut off. Raise --max-new-tokens.",
+}
 
 
 def launch(main: Callable[[AnySettings], None], settings_class: type[AnySettings]) -> None:
@@ -43,13 +49,18 @@ def input_errors_exit() -> Iterator[None]:
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        print("Stopped. A training run continues with --resume --out FOLDER.", file=sys.stderr)
+        sys.exit(130)
 
 
 class Run:
-    """One training run. `watched` names the metrics that show whether the method is acting."""
+    """One training run. `watched` maps metrics that show the method acting to their meanings."""
 
-    def __init__(self, settings: Settings, script: str, watched: Sequence[str] = ()) -> None:
-        self.settings, self._watched, self._started = settings, watched, time.perf_counter()
+    def __init__(
+        self, settings: Settings, script: str, watched: dict[str, str] | None = None
+    ) -> None:
+        self.settings, self._watched, self._started = settings, watched or {}, time.perf_counter()
         method = Path(script).stem
         # The cheap checks come first, and nothing is written until all has loaded.
         self.folder = RunFolder.choose(settings, method)
@@ -68,19 +79,24 @@ class Run:
         tasks = [(task.id, task.text, task.digest) for task in self._train_tasks + self._eval_tasks]
         fingerprint = hashlib.sha256(repr(tasks).encode()).hexdigest()
         if settings.resume:
-            self.folder.check_data(fingerprint)
-        self.policy = Policy(*load_model(settings, device), settings)
+            self.folder.check_unchanged("data", fingerprint, "the tasks")
+        self.policy = Policy(*load_model(self.folder.starting_model(settings), device), settings)
+        fingerprints = {"data": fingerprint, "start": weights_fingerprint(self.policy)}
 
-        self._update = 0
+        self._update, self._tied_updates, self._warned = 0, 0, set[str]()
         self.state: State = {}
         if settings.resume:
+            self.folder.check_unchanged("start", fingerprints["start"], "the starting weights")
             self._update, self.state = self.folder.load_checkpoint(self.policy)
             reached = f"at least {self._update}, which this run has reached"
             settings.require("updates", settings.updates >= self._update, reached)
-            self.folder.forget_after(self._update)
+            self.folder.forget_after(self._update or -1)
             console.say(f"Resuming after update {self._update}.")
-        self.folder.write_config(settings, method, fingerprint, Path(script))
-        self._tied_updates = 0
+        self.folder.write_config(settings, method, fingerprints)
+        if changed := self.folder.keep_script(Path(script), self._update):
+            console.say(f"Warning: the script has changed since the run began. See {changed}.")
+        if not settings.resume:
+            self.folder.save_checkpoint(self.policy, 0, {})
 
     def updates(self) -> Iterator[list[Task]]:
         """Yields each remaining update's tasks."""
@@ -96,6 +112,28 @@ class Run:
                 self._lap_started = self._update_started = time.perf_counter()
                 yield training_tasks(self._train_tasks, self._update, settings)
                 bar.update()
+
+    def check(self, batch: list[Episode], credits: Credits, state: State) -> None:
+        """Catch the usual slips in a new credit rule at once, not at the first checkpoint."""
+        for turn in common.turns_of(batch):
+            credit, tokens = credits.get(turn), len(turn.reply_ids)
+            if credit is None or getattr(credit.advantages, "shape", None) != (tokens,):
+                raise InputError(
+                    "credit() must give every turn a Credit whose advantages are a tensor with one "
+                    "value per reply token. common.uniform_credit(turn, advantage) makes one."
+                )
+            for name, value in credit.diagnostics.items():
+                if not hasattr(value, "__float__"):
+                    raise InputError(f"credit(): the diagnostic {name} must be a number.")
+        try:
+            survives = json.loads(json.dumps(state)) == state
+        except TypeError:
+            survives = False
+        if not survives:
+            raise InputError(
+                "credit(): the state is saved as JSON, so it needs text keys and plain Python "
+                "values. Convert tensors and arrays with .tolist(), and use lists, not tuples."
+            )
 
     def lap(self, name: str) -> None:
         """Log the seconds since the last lap as time/<name>."""
@@ -149,12 +187,13 @@ class Run:
             evaluations = self.folder.read("evaluations.jsonl")
         if self._update:
             self.folder.save_model(self.policy)
-            # The most telling episode is a long win that its group did not share.
+            # The most telling episode is a taught one, and a long win that its group did not share.
             episode = max(self.folder.read("episodes.jsonl"), key=_interest)
             console.say("\n" + console.credit_table(episode))
         console.say("\n" + console.results(evaluations[0], evaluations[-1]))
-        for name in self._watched if self._update else ():
-            console.say(console.activity_line(name, self.folder.read("metrics.jsonl")[1:]))
+        history = self.folder.read("metrics.jsonl")[1:]
+        for name, meaning in self._watched.items() if history else ():
+            console.say(console.activity_line(name, meaning, history))
         seconds = time.perf_counter() - self._started
         console.say(f"Took {seconds:.0f} s. The results are in {self.folder.path}")
 
@@ -187,6 +226,10 @@ class Run:
     def _warn(self, metrics: Metrics) -> None:
         if skipped := round(metrics["train/skipped_share"] * metrics["train/steps"]):
             console.say(f"Warning: {skipped} optimiser steps skipped for a non-finite gradient.")
+        for name, warning in _LIMIT_WARNINGS.items():
+            if metrics[name] > 0.5 and name not in self._warned:
+                self._warned.add(name)
+                console.say(warning)
         self._tied_updates = self._tied_updates + 1 if metrics["train/tied_share"] == 1 else 0
         if self._tied_updates == _TIED_UPDATES_BEFORE_WARNING:
             advice = "Try a stronger --model, more --max-turns or a larger --group-size."
@@ -246,6 +289,7 @@ def batch_metrics(batch: list[Episode], credits: Credits, policy: Policy) -> Met
     return metrics
 
 
-def _interest(episode: dict[str, Any]) -> tuple[bool, bool, int, int]:
+def _interest(episode: dict[str, Any]) -> tuple[bool, bool, bool, int, int]:
     has_signal = any(abs(turn["advantages"][0]) > 0.1 for turn in episode["turns"])
-    return episode["won"], has_signal, episode["update"], len(episode["turns"])
+    has_teacher = any(turn["privileged"] for turn in episode["turns"])
+    return has_teacher, episode["won"], has_signal, episode["update"], len(episode["turns"])

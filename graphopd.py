@@ -44,8 +44,8 @@ Ablation = Literal[
     "structure_only",  # structure_weight = 1
     "shuffled",  # the same mask, on the wrong turns
     "uniform",  # every turn alike
-    "topk_kl",  # only the top_k turns of largest divergence
-    "random_k",  # only top_k turns drawn at random
+    "topk_kl",  # only the mask_turns turns of largest divergence
+    "random_k",  # only mask_turns turns drawn at random
     "hard",  # only the turns of above-average aptitude
     "gepo_style",  # no distillation; the structural mask scales GRPO's advantages
 ]
@@ -64,7 +64,7 @@ class Settings(SharedSettings):
     backtrack_weight: float = 2.0  # weight of an edge from a detour to where the task resumed
     std_floor: float = 1e-6  # a signal that varies less than this counts as constant
     ablation: Ablation = "none"  # a control that changes the mask or its use
-    top_k: int = 5  # turns per episode under topk_kl and random_k
+    mask_turns: int = 5  # turns per episode under topk_kl and random_k
 
     # On the tiny model the paper's weight gives about 1% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.5}
@@ -72,12 +72,13 @@ class Settings(SharedSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("damping", self.damping < 1, "below 1")
-        self.require("structure_weight", self.structure_weight <= 1, "at most 1")
+        self.require_within(0, 1, "damping", "structure_weight")
+        self.require_within(0, math.inf, "distill_coef", "order_weight", "backtrack_weight")
         self.require("std_floor", self.std_floor > 0, "above 0")
-        self.require("top_k", self.top_k > 0, "above 0")
+        self.require("mask_turns", self.mask_turns > 0, "above 0")
         if self.teacher == "privileged":  # it did not sample the tokens, as k3 and k1 assume
             self.require("kl_estimator", self.estimator == "exact", "exact with this teacher")
-        elif self.distils and self.estimator != "k1":
+        elif self.distils and self.estimator != "k1" and self.updates:
             most = self.tasks_per_update * self.group_size * self.max_turns
             rule = f"below {most}: with one step per update, the snapshot's term is always zero"
             self.require("minibatch_turns", self.minibatch_turns < most, rule)
@@ -253,7 +254,7 @@ def mask(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> n
             order = torch.randperm(n).tolist()  # also breaks ties in the stable sort
             if settings.ablation == "topk_kl":
                 order.sort(key=lambda turn: -divergence[turn])
-            return np.isin(np.arange(n), order[: settings.top_k]).astype(float)
+            return np.isin(np.arange(n), order[: settings.mask_turns]).astype(float)
     return soft
 
 
@@ -283,7 +284,7 @@ def assign_masks(
     minibatch: MiniBatch, credits: Credits, score: Score, has_moved: bool, settings: Settings
 ) -> None:
     """Once per mini-batch, as the divergence depends on the student of the moment. Notes each
-    turn's divergence, mask and weight in the loss among its diagnostics."""
+    turn's divergence, mask and weight in the loss among its diagnostics, for `extra_loss`."""
     turns = [turn for turn in common.turns_of(minibatch.episodes) if turn.reply_ids]
     teacher = [turn.logprobs for turn in turns]  # the snapshot is the policy that sampled them
     student = score(turns) if has_moved else teacher  # else d is 0 exactly, not rounding noise
@@ -334,12 +335,14 @@ def extra_loss(
 
 
 def main(settings: Settings) -> None:
-    run = experiment.Run(settings, __file__, ["distill/grad_ratio"] if settings.distils else [])
+    watched = {"credit/divergence": "mean gap between student and teacher"} | experiment.GRAD_RATIO
+    run = experiment.Run(settings, __file__, watched if settings.distils else {})
     policy, state = run.policy, run.state
     for tasks in run.updates():
         batch = common.roll_out(policy, run.env, tasks, settings)
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
+        run.check(batch, credits, state)
         run.lap("credit")
         # k3 and k1 need only the stored log-probabilities; the exact KL needs the old weights.
         needs_copy = settings.teacher == "snapshot" and settings.estimator == "exact"

@@ -17,9 +17,10 @@ Departures from that code, shared by every script:
 3. Group statistics use float64 and no duplicated rows, and a tie gives exactly 0.
 4. A prompt that is too long is shortened, history first. Theirs ends the run.
 5. Evaluation plays each task once. Theirs draws tasks with replacement.
-6. The prompts are in our own words.
+6. The prompts are in our own words, and do not number the turns.
 """
 
+import math
 from dataclasses import dataclass
 
 import common
@@ -34,14 +35,17 @@ class Settings(SharedSettings):
     """Train an agent with GRPO or GiGPO."""
 
     gigpo: bool = False  # add GiGPO's step advantage
-    gamma: float = 0.95  # its discount
-    omega: float = 1.0  # its weight
+    gamma: float = 0.95  # GiGPO's discount
+    omega: float = 1.0  # the weight of GiGPO's step advantage
     similarity: float | None = None  # observations this much alike share an anchor; None is exact
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require("gamma", self.gamma <= 1, "at most 1")
-        self.require("similarity", (self.similarity or 0) <= 1, "at most 1")
+        self.require_within(0, 1, "gamma", "similarity")
+        self.require_within(0, math.inf, "omega")
+        for name in ("gamma", "omega", "similarity"):
+            unchanged = getattr(self, name) == getattr(Settings, name)
+            self.require(name, self.gigpo or unchanged, "left alone without --gigpo")
 
 
 def credit(
@@ -66,6 +70,7 @@ def main(settings: Settings) -> None:
         batch = common.roll_out(policy, run.env, tasks, settings)
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
+        run.check(batch, credits, state)
         run.lap("credit")
         for minibatch in common.minibatches(batch, settings):
             for micro in minibatch.micro_batches:

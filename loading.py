@@ -8,7 +8,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from settings import Settings
-from worlds import InputError
+from worlds import InputError, user_path
 
 TINY_MODELS = Path(__file__).parent / "models"
 
@@ -16,7 +16,9 @@ TINY_MODELS = Path(__file__).parent / "models"
 def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     """The model, in float32 on its device, and its tokenizer. Safetensors only, no remote code."""
     name = settings.model
-    folder = TINY_MODELS / settings.env if name == "tiny" else Path(name).expanduser()
+    folder = TINY_MODELS / settings.env if name == "tiny" else user_path(name)
+    if (folder / "script.py").is_file() and (folder / "metrics.jsonl").is_file():
+        raise InputError(f"--model: {folder} is a run. Its model is {folder / 'model'}.")
     if (folder / "config.json").is_file():
         name = str(folder)
     elif name == "tiny" or name.startswith((".", "~")) or folder.is_absolute() or folder.exists():

@@ -1,11 +1,12 @@
 """The files of a run. docs/runs.md describes their format."""
 
+import hashlib
 import json
 import os
 import platform
 import shutil
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from itertools import count
 from pathlib import Path
@@ -15,8 +16,9 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 
 from common import Credits, Episode, Policy, Turn
+from loading import TINY_MODELS
 from settings import FORMAT, Settings, flag, read_config
-from worlds import InputError
+from worlds import InputError, user_path
 
 _LOGS = ("metrics.jsonl", "episodes.jsonl", "evaluations.jsonl")
 _MAY_CHANGE_ON_RESUME = {
@@ -36,7 +38,7 @@ class RunFolder:
             stem = f"runs/{method}-{settings.env}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
             names = (f"{stem}-{n}" if n else stem for n in count())
             return cls(next(Path(name) for name in names if not Path(name).exists()))
-        folder = cls(Path(settings.out).expanduser())
+        folder = cls(user_path(settings.out))
         if settings.resume:
             folder._check_resume(settings, method)
         elif (folder.path / "config.json").exists():
@@ -49,36 +51,45 @@ class RunFolder:
         config = read_config(settings.out)
         if config["method"] != method:
             raise InputError(f"{self.path} is a run of {config['method']}.py; resume it with that.")
+        now = _recorded(settings)
         for name, stored in config["settings"].items():
-            if name not in _MAY_CHANGE_ON_RESUME and getattr(settings, name, stored) != stored:
-                raise InputError(
-                    f"this run has {flag(name)} {stored}, which --resume cannot change."
-                )
+            if name not in _MAY_CHANGE_ON_RESUME and now.get(name, stored) != stored:
+                raise InputError(f"this run has {flag(name)} {stored}; --resume cannot change it.")
         if not self._checkpoint.is_file():
-            raise InputError(
-                f"{self.path} has no checkpoint to resume. Start anew in another --out."
-            )
+            raise InputError(f"{self._checkpoint} is missing. Restore it, or start a new run.")
 
-    def check_data(self, fingerprint: str) -> None:
-        if read_config(str(self.path))["data"] != fingerprint:
-            raise InputError(f"the tasks differ from those that {self.path} ran on. Restore them.")
+    def check_unchanged(self, name: str, fingerprint: str, what: str) -> None:
+        if read_config(str(self.path)).get(name) != fingerprint:
+            raise InputError(f"{what} differ from those that {self.path} ran on. Restore them.")
 
-    def write_config(self, settings: Settings, method: str, fingerprint: str, script: Path) -> None:
-        config = {"format": FORMAT, "method": method, "settings": asdict(settings)}
-        text = json.dumps(config | {"versions": _versions(), "data": fingerprint}, indent=2) + "\n"
+    def starting_model(self, settings: Settings) -> Settings:
+        """The run's own copy of the tiny model, if it has one: the shipped one may have changed."""
+        return replace(settings, model=str(self._start)) if self._start.is_dir() else settings
+
+    def write_config(self, settings: Settings, method: str, fingerprints: dict[str, str]) -> None:
+        config = {"format": FORMAT, "method": method, "settings": _recorded(settings)}
+        text = json.dumps(config | {"versions": _versions()} | fingerprints, indent=2) + "\n"
         try:
             if settings.resume:
                 _replace_text(self.path / "config.json", text)
                 return
-            self.path.mkdir(parents=True, exist_ok=True)
+            self._checkpoint.parent.mkdir(parents=True, exist_ok=True)
             # "x" fails if another run took the folder while our model was loading.
             with (self.path / "config.json").open("x", encoding="utf-8") as file:
                 file.write(text)
-            shutil.copyfile(script, self.path / "script.py")
+            if settings.model == "tiny":
+                shutil.copytree(TINY_MODELS / settings.env, self._start)
         except OSError as error:
-            raise InputError(
-                f"cannot write the run to {self.path}: {error}. Change --out."
-            ) from error
+            raise InputError(f"cannot write to {self.path}: {error}. Change --out.") from error
+
+    def keep_script(self, script: Path, update: int) -> Path | None:
+        """Copy the script into the run. If it is not the one that began it, say where it went."""
+        first = self.path / "script.py"
+        if not first.exists():
+            shutil.copyfile(script, first)
+        if first.read_bytes() == script.read_bytes():
+            return None
+        return shutil.copyfile(script, self.path / f"script-after-update-{update}.py")
 
     def append(self, log: str, records: list[dict[str, Any]]) -> None:
         with (self.path / log).open("a", encoding="utf-8") as file:
@@ -102,11 +113,10 @@ class RunFolder:
     def save_checkpoint(self, policy: Policy, update: int, state: dict[str, Any]) -> None:
         """One file, renamed into place, so the last checkpoint stays until this one is whole."""
         tensors = {}
-        for name, weight in policy.model.named_parameters():
+        for name, weight in _trained_weights(policy, update):
             tensors[f"weight/{name}"] = weight.data
             for key, value in policy.optimizer.state.get(weight, {}).items():
                 tensors[f"{key}/{name}"] = value
-        self._checkpoint.parent.mkdir(exist_ok=True)
         partial = self._checkpoint.with_suffix(".partial")
         progress = json.dumps({"update": update, "state": state})
         safetensors.torch.save_file(tensors, partial, metadata={"progress": progress})
@@ -117,7 +127,7 @@ class RunFolder:
         try:
             with safe_open(self._checkpoint, "pt") as file:
                 progress, stored = json.loads(file.metadata()["progress"]), set(file.keys())
-                for name, weight in policy.model.named_parameters():
+                for name, weight in _trained_weights(policy, progress["update"]):
                     weight.data.copy_(file.get_tensor(f"weight/{name}"))
                     if f"step/{name}" in stored:
                         policy.optimizer.state[weight] = {
@@ -137,6 +147,32 @@ class RunFolder:
     @property
     def _checkpoint(self) -> Path:
         return self.path / "checkpoint" / "state.safetensors"
+
+    @property
+    def _start(self) -> Path:
+        return self.path / "checkpoint" / "start"
+
+
+def weights_fingerprint(policy: Policy) -> str:
+    """Of about a thousand values from each tensor: enough to notice another model, and quick."""
+    digest = hashlib.sha256()
+    for weight in policy.model.parameters():
+        digest.update(weight.data.flatten()[:: 1 + weight.numel() // 1000].cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _trained_weights(policy: Policy, update: int) -> list[tuple[str, Any]]:
+    """None at update 0: they are still the starting model's."""
+    return list(policy.model.named_parameters()) if update else []
+
+
+def _recorded(settings: Settings) -> dict[str, Any]:
+    """The settings with folders made absolute, so that a run resumes from any directory."""
+    recorded = asdict(settings)
+    for name, keywords in (("model", ["tiny"]), ("data", ["generated", "official"])):
+        if recorded[name] not in keywords and (path := user_path(recorded[name])).is_dir():
+            recorded[name] = str(path.resolve())
+    return recorded
 
 
 def episode_record(update: int, episode: Episode, credits: Credits) -> dict[str, Any]:

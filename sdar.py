@@ -15,6 +15,7 @@ Departures from that code:
 The departures listed in grpo.py hold here too.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
@@ -38,6 +39,10 @@ class Settings(SharedSettings):
     # On the tiny model their weight gives about 2% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_within(0, math.inf, "distill_coef", "gate_beta")
+
 
 def skill_context(skills: str) -> str:
     return f"[Privileged skills]\n{skills}" if skills else ""
@@ -60,7 +65,8 @@ def credit(
 def extra_loss(
     student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy, settings: Settings
 ) -> tuple[Tensor, Metrics]:
-    """This micro-batch's share of mean(gate · δ), where δ = log π_teacher - log π_student."""
+    """This micro-batch's share of mean(gate · δ), where δ = log π_teacher - log π_student.
+    `credit` has already scored the teacher, so its weights are not needed here."""
     targets = [credits[turn].teacher_logprobs for turn in micro.turns]
     gap = torch.cat(cast(list[Tensor], targets)).to(student.logprobs) - student.logprobs  # [N]
     # The gate is a constant, so the term can only raise a sampled token's probability.
@@ -71,12 +77,13 @@ def extra_loss(
 
 
 def main(settings: Settings) -> None:
-    run = experiment.Run(settings, __file__, ["distill/grad_ratio"])
+    run = experiment.Run(settings, __file__, experiment.GRAD_RATIO)
     policy, state = run.policy, run.state
     for tasks in run.updates():
         batch = common.roll_out(policy, run.env, tasks, settings)
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
+        run.check(batch, credits, state)
         run.lap("credit")
         for minibatch in common.minibatches(batch, settings):
             for micro in minibatch.micro_batches:

@@ -9,14 +9,14 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
 import tyro
 
-from worlds import InputError
+from worlds import InputError, user_path
 
 FORMAT = 1  # of the run folder
+TINY_MARK = "agent_opd_tiny"
 
 
 @dataclass(frozen=True)
@@ -71,23 +71,29 @@ class Settings:
     eval_every: int = 5  # updates between evaluations; 0 keeps only the first and the last
     save_every: int = 10  # updates between checkpoints; 0 keeps only the last
 
-    LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults under the laptop preset
+    LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults for the tiny model's preset
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if isinstance(value, int | float):
-                self.require(field.name, 0 <= value < math.inf, "finite and not negative")
-        for name in _POSITIVE:
-            self.require(name, getattr(self, name) > 0, "above 0")
+        for field in fields(Settings):
+            if isinstance(value := getattr(self, field.name), int | float):
+                self.require_within(0, math.inf, field.name)
+                self.require(field.name, value > 0 or field.name not in _POSITIVE, "above 0")
+        self.require("learning_rate", self.learning_rate < 1, "below 1, such as 1e-4")
         self.require("group_size", self.group_size >= 2, "at least 2, to have rewards to compare")
         self.require("dual_clip", self.dual_clip > 1, "above 1")
         self.require("eval_split", self.eval_split != "train", "a held-out split")
         self.require("model", bool(self.model), 'a name, a folder or "tiny"')
+        self.require("data", bool(self.data), 'a folder, "generated" or "official"')
 
     def require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
             raise InputError(f"{flag(name)} must be {rule}, not {getattr(self, name)!r}.")
+
+    def require_within(self, low: float, high: float, *names: str) -> None:
+        rule = f"from {low} to {high}" if high < math.inf else f"finite and at least {low}"
+        for name in names:
+            value = getattr(self, name)
+            self.require(name, value is None or (low <= value <= high and value < math.inf), rule)
 
 
 _POSITIVE = (
@@ -116,10 +122,19 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
     if preset not in ("laptop", "paper"):
         raise InputError(f"--preset must be laptop or paper, not {preset!r}.")
     values: dict[str, Any] = {"preset": preset}
-    values |= _LAPTOP | cls.LAPTOP if preset == "laptop" else {}
-    values |= _TINY_MODEL if (values | chosen).get("model") == "tiny" else {}
+    values |= _LAPTOP if preset == "laptop" else {}
+    if _is_tiny((values | chosen).get("model", cls.model)):
+        values |= _TINY_MODEL | (cls.LAPTOP if preset == "laptop" else {})
     values |= _GENERATED_DATA if (values | chosen).get("data") == "generated" else {}
     return cls(**values | chosen)
+
+
+def _is_tiny(model: str) -> bool:
+    """Also a rebuilt or further trained tiny model: its config.json carries the mark."""
+    try:
+        return model == "tiny" or TINY_MARK in (user_path(model) / "config.json").read_text("utf-8")
+    except (OSError, ValueError):
+        return False
 
 
 def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) -> AnySettings:
@@ -130,7 +145,7 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
         first.add_argument(name, nargs="?")
     first.add_argument("--resume", action="store_true")
     found = vars(first.parse_known_args(argv)[0])
-    if found["resume"]:
+    if found.pop("resume") and not {"-h", "--help"} & set(argv):
         stored = read_config(found["out"] or "")["settings"]
         defaults = cls(
             **{field.name: stored[field.name] for field in fields(cls) if field.name in stored}
@@ -141,7 +156,7 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
 
 
 def read_config(folder: str) -> dict[str, Any]:
-    path = Path(folder).expanduser() / "config.json"
+    path = user_path(folder) / "config.json"
     if not folder or not path.is_file():
         raise InputError(f"--resume needs --out to name a run folder, and there is no {path}.")
     try:

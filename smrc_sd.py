@@ -24,6 +24,7 @@ Rules and settings follow the authors' code; we could not open the paper. Depart
 The departures listed in grpo.py hold here too.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -41,16 +42,21 @@ from settings import Settings as SharedSettings
 
 @dataclass(frozen=True)
 class Settings(SharedSettings):
-    """Train an agent with SMRC-SD. FullPath-SD is --routing all --context plain."""
+    """Train an agent with SMRC-SD. FullPath-SD is --routing all --context plain, and the random
+    control is --routing random --context plain. docs/methods.md lists all eight variants."""
 
     distill_coef: float = 0.01  # the weight of the distillation term
     routing: Literal["matched", "all", "random", "unmatched"] = "matched"  # the turns to distil
-    context: Literal["full", "plain", "no_state", "no_candidate"] = "full"  # on matched turns
+    context: Literal["full", "plain", "no_state", "no_candidate"] = "full"  # told on a match
     kl_coef: float = 0.0  # weight of the KL from the starting model; this paper has none
     max_new_tokens: int = 1024  # the longest reply
 
     # On the tiny model the paper's weight gives about 2% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_within(0, math.inf, "distill_coef")
 
 
 # 1. State signatures: what a list of actions has achieved, read from their text alone.
@@ -220,8 +226,8 @@ def credit(
     teacher = score(routed, [blocks[turn] for turn in routed], inside=True)
     for turn, logprobs in zip(routed, teacher, strict=True):
         credits[turn].privileged, credits[turn].teacher_logprobs = blocks[turn], logprobs
-        credits[turn].diagnostics["distilled"] = True
-        credits[turn].diagnostics["gap"] = (logprobs - turn.logprobs).mean().item()
+        gap = (logprobs - turn.logprobs).mean().item()
+        credits[turn].diagnostics = {"gap": gap} | credits[turn].diagnostics | {"distilled": 1.0}
     return credits, state
 
 
@@ -268,12 +274,14 @@ def extra_loss(
 
 
 def main(settings: Settings) -> None:
-    run = experiment.Run(settings, __file__, ["credit/matched_later", "distill/grad_ratio"])
+    watched = {"credit/matched_later": "share of turns after the first that match the path"}
+    run = experiment.Run(settings, __file__, watched | experiment.GRAD_RATIO)
     policy, state = run.policy, run.state
     for tasks in run.updates():
         batch = common.roll_out(policy, run.env, tasks, settings)
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
+        run.check(batch, credits, state)
         run.lap("credit")
         for minibatch in common.minibatches(batch, settings):
             for micro in minibatch.micro_batches:

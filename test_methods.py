@@ -249,7 +249,7 @@ def test_ablations_of_the_mask():
     c, d = np.array([0.4, 0.3, 0.15, 0.1, 0.05]), np.array([0.1, 0.2, 0.5, 0.3, 0.4])
 
     def mask(ablation, c=c, d=d):
-        return graphopd.mask(c, d, graphopd.Settings(ablation=ablation, top_k=2)).tolist()
+        return graphopd.mask(c, d, graphopd.Settings(ablation=ablation, mask_turns=2)).tolist()
 
     flat = np.ones(5)
     assert mask("divergence_only") == pytest.approx(mask("none", c=flat))

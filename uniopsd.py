@@ -16,6 +16,7 @@ Departures from that code:
 4. The logged ρ̂ and c̄ are those used for this batch. Theirs belong to the next.
 5. The context is in our own words, and the teacher's prompt is never cut.
 6. --context other_task is our control: a positive ρ alone does not prove a useful teacher.
+   It teaches the same turns, unless no other task of the batch has a win.
 7. Their additive forms, sign test and skill teacher, all off in the released runs, are left out.
 8. The laptop preset has its own D, β and κ.
 The departures listed in grpo.py hold here too.
@@ -66,8 +67,8 @@ class Settings(SharedSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("gamma", "similarity", "rho_frozen", "lambda0", "eps_w"):
-            self.require(name, (getattr(self, name) or 0) <= 1, "at most 1")
+        self.require_within(0, 1, "gamma", "similarity", "rho_frozen", "beta", "lambda0", "eps_w")
+        self.require_within(0, math.inf, "omega", "kappa", "peer_max_actions", "success_threshold")
         self.require("u", 0 < self.u <= 1, "above 0 and at most 1")
         self.require("beta", self.beta < 1, "below 1")
         self.require("decay_updates", self.decay_updates > 0, "above 0")
@@ -107,7 +108,7 @@ def contexts_for(batch: list[Episode], settings: Settings) -> dict[Turn, str]:
     contexts: dict[Turn, str] = {}
     for episode in batch:
         actions = peers[episode.group]
-        if actions and settings.context == "other_task":  # the same turns, but the wrong peer
+        if actions and settings.context == "other_task":  # the batch's next task with a peer
             after_this = sorted(tasks, key=lambda group: group <= episode.group)
             actions = next(
                 (peers[g] for g in after_this if peers[g] and tasks[g] != episode.task), []
@@ -228,9 +229,11 @@ def credit(
     columns |= {"taught": taught, "informative": informative, "both": both}
     columns |= {"rescued": (outcome == 0) & (fused != 0), "anchor_size": anchor_size}
     columns |= {"centred_gap": centred_gap, "z_outcome": z_outcome, "z_hindsight": z_hindsight}
+    columns["alone"] = anchor_size == 1
     of_batch = {"rho": state["rho"], "rho_bar": state.get("rho_bar"), "scale": scale}
     of_batch |= {"lambda": strength, "fusion_on": (share < 1).any()}
     of_batch |= {} if settings.weights == "invvar" else {"rho_hat": rho_hat, "c_bar": level}
+    of_batch["gap_spread"] = mean_gap[taught].std() if taught.any() else None
     credits = {}
     for k, turn in enumerate(turns):
         noted = {name: column[k] for name, column in columns.items()} | of_batch
@@ -244,12 +247,14 @@ def credit(
 
 
 def main(settings: Settings) -> None:
-    run = experiment.Run(settings, __file__, ["credit/fusion_on", "credit/taught"])
+    watched = {"credit/taught": "share of turns with a teacher", "credit/fusion_on": "1 if fused"}
+    run = experiment.Run(settings, __file__, watched)
     policy, state = run.policy, run.state
     for tasks in run.updates():
         batch = common.roll_out(policy, run.env, tasks, settings)
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
+        run.check(batch, credits, state)
         run.lap("credit")
         for minibatch in common.minibatches(batch, settings):
             for micro in minibatch.micro_batches:

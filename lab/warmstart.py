@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +15,8 @@ from common import Policy, Turn, split_by_length
 from envs import AlfWorld
 from lab.demonstrator import Example, examples
 from lab.tokenizer import build_tokenizer
-from settings import Settings, make_settings
-from worlds import InputError
+from settings import TINY_MARK, Settings, make_settings
+from worlds import InputError, user_path
 from worlds.alfworld.generator import FIXTURES, FURNITURE, OBJECTS
 from worlds.alfworld.room import TASK_TYPES
 
@@ -30,9 +29,7 @@ _WORDS = [  # what a prompt or a reply can differ in; the text between them is f
 ]
 
 
-def warmstart(
-    env: str = "alfworld", out: Path | None = None, steps: int = 3000, seed: int = 0
-) -> None:
+def warmstart(env: str = "alfworld", out: str = "", steps: int = 3000, seed: int = 0) -> None:
     """Rebuild the tiny model. Train from it with --model OUT.
 
     Args:
@@ -41,17 +38,17 @@ def warmstart(
         steps: optimiser steps, of 32 turns each.
         seed: of the weights and the demonstrations.
     """
-    out = out or Path(f"runs/tiny-{env}")
+    folder = user_path(out or f"runs/tiny-{env}")
     if env != "alfworld":
         raise InputError(f"--env must be alfworld, not {env}.")
     if steps < 1 or seed < 0:
         raise InputError("--steps must be above 0, and --seed not negative.")
-    if out.is_file() or any(out.glob("*")):
-        raise InputError(f"{out} is not an empty folder. Choose another --out.")
+    if folder.is_file() or any(folder.glob("*")):
+        raise InputError(f"{folder} is not an empty folder. Choose another --out.")
     try:
-        out.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"cannot write to {out}: {error}. Choose another --out.") from error
+        raise InputError(f"cannot write to {folder}: {error}. Choose another --out.") from error
 
     torch.manual_seed(seed)
     settings = make_settings(Settings, learning_rate=2e-3, kl_coef=0, dtype="float32")
@@ -76,9 +73,11 @@ def warmstart(
 
     transformers.logging.disable_progress_bar()
     policy.model.generation_config = policy.own_generation_config
-    policy.model.to(torch.bfloat16).save_pretrained(out)  # half the file; training widens it again
-    tokenizer.save_pretrained(out)
-    print(f"Saved {policy.model.num_parameters():,} parameters in {out}")
+    policy.model.to(torch.bfloat16).save_pretrained(
+        folder
+    )  # half the file; training widens it again
+    tokenizer.save_pretrained(folder)
+    print(f"Saved {policy.model.num_parameters():,} parameters in {folder}")
 
 
 def _shuffled(stream: Iterator[Example], rng: random.Random) -> Iterator[Example]:
@@ -99,6 +98,7 @@ def _new_model(tokenizer: Any) -> Any:
         tie_word_embeddings=True,
         eos_token_id=tokenizer.eos_token_id,
     )
+    config.update({TINY_MARK: True})  # the presets then treat it as they do the shipped one
     return Qwen3ForCausalLM(config)
 
 

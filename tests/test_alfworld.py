@@ -17,6 +17,7 @@ import common
 from benchmarks.twin import compare, expert_then_random, sample_games
 from envs import AlfWorld
 from experiment import evaluation_subset
+from settings import Settings, make_settings
 from tests.helpers import act, load_policy, script_replies, small, write_games
 from worlds import InputError
 from worlds.alfworld import download
@@ -160,7 +161,7 @@ def test_a_game_that_the_official_engine_cannot_load_is_named(pool, tmp_path):
 def test_evaluation_plays_every_real_game_once(real_games, split, count):
     policy, env = load_policy(small()), AlfWorld(str(real_games))
     tasks = evaluation_subset(
-        env.tasks(split), small(data=str(real_games), eval_tasks=0).eval_tasks
+        env.tasks(split), make_settings(Settings, data=str(real_games)).eval_tasks
     )
     script_replies(policy, lambda _: act("look"))
     episodes = common.evaluate(policy, env, tasks, small(max_turns=1, rollout_batch=33))

@@ -8,6 +8,7 @@ import torch
 
 import common
 import grpo
+from chat import Prompt
 from envs import AlfWorld, Env, Observation, Task
 from tests.helpers import (
     act,
@@ -262,6 +263,16 @@ def test_minibatches_hold_whole_episodes_and_every_turn_once(limit, micro_batch)
         assert sorted(id(turn) for m in micros for turn in m.turns) == sorted(map(id, turns))
         assert max(len(micro.turns) for micro in micros) <= micro_batch
         assert {micro.token_count for micro in micros} == {sum(len(t.reply_ids) for t in turns)}
+
+
+def test_the_probe_is_one_micro_batch_that_any_turn_can_be_in():
+    turns = [replace(make_turn(), prompt=Prompt("", "", [0] * length)) for length in range(6)]
+    probed = set()
+    for _ in range(30):
+        (minibatch,) = common.minibatches([make_episode(turns)], small(micro_batch=2))
+        assert [micro.probe for micro in minibatch.micro_batches] == [True, False, False]
+        probed.update(minibatch.micro_batches[0].turns)
+    assert probed == set(turns)
 
 
 def test_looking_around_scores_nothing_and_a_win_on_the_last_turn_counts():

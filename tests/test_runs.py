@@ -89,7 +89,9 @@ def test_a_method_switched_off_is_its_baseline_and_switched_on_is_not(
     assert distance(train(script, tmp_path / "off", **LEARNS, **off), expected) < 1e-7
     assert distance(train(script, tmp_path / "on", **LEARNS), expected) > 1e-5
     if script is not uniopsd:
-        assert read_log(tmp_path / "on")[1]["distill/grad_ratio"] > 0
+        assert read_log(tmp_path / "on")[1]["distill/grad_ratio"] > 1e-3  # far above rounding
+    if script is graphopd:
+        assert read_log(tmp_path / "on")[1]["credit/divergence"] > 1e-4
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,7 @@ def test_privileged_text_reaches_no_student_and_no_evaluation(
 )
 def test_graphopds_other_forms_act(tmp_path, chosen):
     train(graphopd, tmp_path, **LEARNS, **chosen)
-    assert read_log(tmp_path)[1]["distill/grad_ratio"] > 1e-6
+    assert read_log(tmp_path)[1]["distill/grad_ratio"] > 1e-3
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
@@ -174,10 +176,65 @@ def test_three_updates_equal_one_and_two_resumed(tmp_path, script):
     assert log(tmp_path / "straight") == log(tmp_path / "resumed")
 
 
+def test_a_run_stopped_in_its_first_update_resumes_from_another_directory(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    straight = train(grpo, tmp_path / "straight")
+    shutil.copytree(TINY_MODELS / "alfworld", tmp_path / "start")
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path)
+        patch.setattr(common, "roll_out", interrupt)
+        with pytest.raises(SystemExit, match="130"), experiment.input_errors_exit():
+            train(grpo, tmp_path / "run", model="start")
+    (tmp_path / "run" / "script.py").write_text("# an earlier version")
+    resume = parse_settings(grpo.Settings, ["--resume", "--out", str(tmp_path / "run")])
+    grpo.main(resume)
+    assert distance(straight, load_file(tmp_path / "run/model/model.safetensors")) == 0
+    assert [metrics["update"] for metrics in read_log(tmp_path / "run")] == [0, 1]
+    assert (tmp_path / "run/script-after-update-0.py").read_text() == (ROOT / "grpo.py").read_text()
+
+    shutil.copytree(tmp_path / "run" / "model", tmp_path / "start", dirs_exist_ok=True)
+    with pytest.raises(InputError, match="starting weights differ"):
+        grpo.main(resume)
+    monkeypatch.setattr("loading.TINY_MODELS", tmp_path / "gone")  # a run keeps its tiny model
+    grpo.main(parse_settings(grpo.Settings, ["--resume", "--out", str(tmp_path / "straight")]))
+
+
+@pytest.mark.parametrize(
+    "slip, named",
+    [
+        (lambda turns: ({}, {}), "every turn"),
+        (
+            lambda turns: ({t: common.Credit(torch.zeros(1), 0) for t in turns}, {}),
+            "per reply token",
+        ),
+        (lambda turns: ({t: common.uniform_credit(t, 0) for t in turns}, {0: 1}), "JSON"),
+        (
+            lambda turns: ({t: common.uniform_credit(t, 0) for t in turns}, {"x": torch.ones(1)}),
+            "JSON",
+        ),
+    ],
+)
+def test_a_slip_in_a_new_credit_rule_is_named_at_once(tmp_path, monkeypatch, slip, named):
+    monkeypatch.setattr(grpo, "credit", lambda batch, *_: slip(common.turns_of(batch)))
+    with pytest.raises(InputError, match=named):
+        train(grpo, tmp_path, updates=5)
+
+
+def test_graphopd_warns_when_short_episodes_left_one_step_per_update(tmp_path, capsys):
+    train(graphopd, tmp_path, max_turns=15, max_new_tokens=16, minibatch_turns=89)
+    assert read_log(tmp_path)[1]["train/steps"] == 1
+    assert "Warning: divergence was 0 in every update" in capsys.readouterr().out
+
+
 def test_trouble_is_counted_and_announced(models, tmp_path, capsys):
     train(smrc_sd, tmp_path, model=models["qwen2"], updates=3, max_turns=1, max_prompt_tokens=140)
     printed, last = capsys.readouterr().out, read_log(tmp_path)[-1]
-    assert "have tied in reward" in printed and "credit/matched_later was 0 in every" in printed
+    assert "have tied in reward" in printed and "matched_later was 0 in every" in printed
+    assert (
+        printed.count("Raise --max-prompt-tokens") == printed.count("Raise --max-new-tokens") == 1
+    )
     shares = [last[f"train/{name}_share"] for name in ("tied", "shortened", "valid")]
     assert shares == [1, 1, 0]
 
@@ -218,7 +275,10 @@ def refusal(monkeypatch, capsys, tmp_path):
         "--updates many",
         "--temperature 0",
         "--learning-rate nan",
+        "--learning-rate 1e4",
         "--damping 1",
+        "--distill-coef -1",
+        "--model ~nobody-here/model",
         "--ablation some",
         "--kl-estimator k3 --teacher privileged",
         "--preset desk",
@@ -270,6 +330,8 @@ def test_a_run_is_never_overwritten_nor_resumed_as_another(refusal, tmp_path):
     train(graphopd, run, data=str(tmp_path / "games"))
     assert "already holds a run" in refusal("--out", run)
     assert "not an empty folder" in refusal("--out", tmp_path / "games")
+    assert str(run / "model") in refusal("--model", run)
+    assert "cannot use the path" in refusal("--out", "x" * 5000)
     assert "--seed" in refusal("--out", run, "--resume", "--seed", 1)
     assert "--updates" in refusal("--out", run, "--resume", "--updates", 0)
     assert "graphopd.py" in refusal("--out", run, "--resume", script=grpo)
@@ -290,6 +352,8 @@ def test_defaults_follow_the_preset_the_model_and_the_data():
     )
     assert parse("--data", "games", "--learning-rate", "0.5") == (0.5, 16, 50, "builtin")
     assert parse("--preset", "paper") == (1e-6, 512, 50, "official")
+    assert parse("--model", str(TINY_MODELS / "alfworld")) == parse()
+    assert make_settings(graphopd.Settings, model="some/model").distill_coef == 0.05
     assert make_settings(smrc_sd.Settings, "paper").kl_coef == 0
 
 
@@ -309,7 +373,7 @@ def test_intervals_and_safe_printing(capsys):
 
 
 def test_warmstart_builds_a_model_that_trains_and_spells_any_text(tmp_path):
-    warmstart(out=tmp_path / "tiny", steps=2)
+    warmstart(out=str(tmp_path / "tiny"), steps=2)
     tokenizer, text = (
         AutoTokenizer.from_pretrained(tmp_path / "tiny"),
         "go to shelf 12, é中🙂\t\r\n",
@@ -321,7 +385,7 @@ def test_warmstart_builds_a_model_that_trains_and_spells_any_text(tmp_path):
     weights = train(grpo, tmp_path / "run", model=str(tmp_path / "tiny"))
     assert distance(weights, load_file(tmp_path / "tiny" / "model.safetensors")) > 0
     with pytest.raises(InputError, match="not an empty folder"):
-        warmstart(out=tmp_path / "tiny", steps=2)
+        warmstart(out=str(tmp_path / "tiny"), steps=2)
 
 
 @pytest.mark.parametrize("module", [*SCRIPTS, common])

@@ -9,7 +9,7 @@ import zlib
 from http.client import HTTPException
 from pathlib import Path
 
-from worlds import InputError
+from worlds import InputError, user_path
 from worlds.alfworld.games import SPLITS
 
 GAMES_URL = "https://github.com/alfworld/alfworld/releases/download/0.4.2/json_2.1.3_tw-pddl.zip"
@@ -17,7 +17,7 @@ GAMES_URL = "https://github.com/alfworld/alfworld/releases/download/0.4.2/json_2
 
 def official_folder() -> Path:
     """The folder that the alfworld package also uses, with the games downloaded if it has none."""
-    folder = Path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser()
+    folder = user_path(os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld")
     games = folder / "json_2.1.1"
     if any(games.glob("*/*/*/game.tw-pddl")):
         return folder
