@@ -57,7 +57,7 @@ class Env:
         return None
 
     def skills(self, task: Task) -> str:
-        """Advice for the task's type. For teachers only."""
+        """Advice for the task's type, under a line that marks it as privileged. For teachers."""
         return ""
 
     def describe(self, task: Task, history: Sequence[tuple[str, str]], now: Observation) -> str:

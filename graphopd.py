@@ -231,11 +231,9 @@ def standardise(x: np.ndarray, floor: float) -> np.ndarray:
 def aptitude(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
     """a = α·z(ln c) + (1 - α)·z(d). The logarithm stops one hub from flattening the rest."""
     fixed = {"divergence_only": 0.0, "structure_only": 1.0, "gepo_style": 1.0}
-    alpha, floor = fixed.get(settings.ablation, settings.structure_weight), settings.std_floor
-    z_structure, z_divergence = (
-        standardise(np.log(structure), floor),
-        standardise(divergence, floor),
-    )
+    alpha = fixed.get(settings.ablation, settings.structure_weight)
+    z_structure = standardise(np.log(structure), settings.std_floor)
+    z_divergence = standardise(divergence, settings.std_floor)
     return alpha * z_structure + (1 - alpha) * z_divergence
 
 

@@ -44,10 +44,6 @@ class Settings(SharedSettings):
         self.require_within(0, math.inf, "distill_coef", "gate_beta")
 
 
-def skill_context(skills: str) -> str:
-    return f"[Privileged skills]\n{skills}" if skills else ""
-
-
 def credit(
     batch: list[Episode], score: Score, settings: Settings, state: State
 ) -> tuple[Credits, State]:
@@ -55,7 +51,7 @@ def credit(
     advantages = common.group_advantages(batch, settings)
     credits = {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}
     turns = common.turns_of(batch)
-    contexts = [skill_context(episode.skills) for episode in batch for _ in episode.turns]
+    contexts = [episode.skills for episode in batch for _ in episode.turns]
     for turn, context, teacher in zip(turns, contexts, score(turns, contexts), strict=True):
         credits[turn].privileged, credits[turn].teacher_logprobs = context, teacher
         credits[turn].diagnostics["gap"] = (teacher - turn.logprobs).mean().item()

@@ -218,31 +218,48 @@ def credit(
     fused = share * outcome + (1 - share) * hindsight
     # 10. Token modulation, which fades out.
     strength = settings.lambda0 * max(1 - update / settings.decay_updates, 0)
-    spread = [
-        modulate(f, gap, strength, settings.eps_w)
-        for f, gap in zip(fused.tolist(), gaps, strict=True)
+    advantages = [
+        episode_credit[turn] + modulate(fused[k].item(), gaps[k], strength, settings.eps_w)
+        for k, turn in enumerate(turns)
     ]
     # 11. Only now may this batch's agreement enter the state.
     state = next_state(state, outcome[both], hindsight[both], settings.beta) | {"update": update}
 
-    columns = {"outcome": outcome, "hindsight": hindsight, "outcome_share": share, "fused": fused}
-    columns |= {"taught": taught, "informative": informative, "both": both}
-    columns |= {"rescued": (outcome == 0) & (fused != 0), "anchor_size": anchor_size}
-    columns |= {"centred_gap": centred_gap, "z_outcome": z_outcome, "z_hindsight": z_hindsight}
-    columns["alone"] = anchor_size == 1
-    of_batch = {"rho": state["rho"], "rho_bar": state.get("rho_bar"), "scale": scale}
-    of_batch |= {"lambda": strength, "fusion_on": (share < 1).any()}
-    of_batch |= {} if settings.weights == "invvar" else {"rho_hat": rho_hat, "c_bar": level}
-    of_batch["gap_spread"] = mean_gap[taught].std() if taught.any() else None
+    # The rest only names things for the logs. None or NaN marks a value that does not exist.
+    per_turn = {
+        "outcome": outcome,
+        "hindsight": hindsight,
+        "outcome_share": share,
+        "fused": fused,
+        "has_context": np.array([turn in contexts for turn in turns]),
+        "gap": np.where(taught, mean_gap, np.nan),
+        "centred_gap": centred_gap,
+        "taught": taught,
+        "informative": informative,
+        "both": both,
+        "z_outcome": z_outcome,
+        "z_hindsight": z_hindsight,
+        "disagreement": np.where(both, np.sign(outcome) != np.sign(hindsight), np.nan),
+        "rescued": (outcome == 0) & (fused != 0),
+        "anchor_size": anchor_size,
+        "alone": anchor_size == 1,
+    }
+    per_batch = {
+        "rho": state["rho"],
+        "rho_bar": state.get("rho_bar"),
+        "rho_hat": None if settings.weights == "invvar" else rho_hat,
+        "c_bar": None if settings.weights == "invvar" else level,
+        "lambda": strength,
+        "scale": scale,
+        "gap_spread": mean_gap[taught].std() if taught.any() else None,
+        "fusion_on": (share < 1).any(),
+    }
     credits = {}
     for k, turn in enumerate(turns):
-        noted = {name: column[k] for name, column in columns.items()} | of_batch
-        noted["has_context"], noted["gap"] = turn in contexts, mean_gap[k] if taught[k] else None
-        noted["disagreement"] = np.sign(outcome[k]) != np.sign(hindsight[k]) if both[k] else None
-        diagnostics = {name: float(value) for name, value in noted.items() if value is not None}
-        advantages = (episode_credit[turn] + spread[k]).float()
+        noted = {name: column[k] for name, column in per_turn.items()} | per_batch
+        noted = {name: float(x) for name, x in noted.items() if x is not None and not np.isnan(x)}
         told = contexts.get(turn, ""), teacher.get(turn)
-        credits[turn] = Credit(advantages, abs(fused[k]), diagnostics, *told)
+        credits[turn] = Credit(advantages[k].float(), abs(fused[k]), noted, *told)
     return credits, state
 
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import sdar
 import smrc_sd
 import uniopsd
 from envs import AlfWorld, Observation, Task
@@ -89,7 +88,7 @@ class Hints:
             return smrc_sd.teacher_block(self.path, match, context), match.candidate
         if kind == "peer":
             return uniopsd.hindsight_context(self.peer), None
-        return (sdar.skill_context(self.skills) if kind == "skills" else ""), None
+        return (self.skills if kind == "skills" else ""), None
 
 
 def decide(

@@ -3,6 +3,7 @@
 import warnings
 
 GENERAL = (
+    "[Privileged skills]\n"
     "Search one place after another, open what is closed, and do not go back to a place in vain.\n"
     "You can hold one thing at a time, so take only what the task names, as soon as you see it."
 )
