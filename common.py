@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from chat import Chat, Prompt
-from envs import Env, Observation, Task
+from envs import Env, Observation, Reference, Task
 from settings import Settings
 from worlds import InputError
 
@@ -44,7 +44,7 @@ class Episode:
     task: Task
     group: int
     turns: list[Turn] = field(default_factory=list)
-    reference_path: list[str] | None = None  # privileged: for teachers only
+    reference: Reference | None = None  # privileged: for teachers only
     skills: str = ""  # likewise
 
     @property
@@ -190,8 +190,8 @@ def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
     """A training batch: a group of episodes per task, with the log-probabilities of every turn."""
     batch = []
     for group, task in enumerate(tasks):
-        path, skills = env.reference_path(task), env.skills(task)
-        batch += [Episode(task, group, [], path, skills) for _ in range(settings.group_size)]
+        privileged = env.reference(task), env.skills(task)
+        batch += [Episode(task, group, [], *privileged) for _ in range(settings.group_size)]
     play(policy, env, batch, settings.temperature, settings)
     turns = turns_of(batch)
     old = policy.score(turns)

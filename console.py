@@ -3,6 +3,7 @@
 import math
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,7 +41,20 @@ def update_line(metrics: Record, watched: Iterable[str]) -> str:
 def success_line(evaluation: Record) -> str:
     wins, count = sum(task["won"] for task in evaluation["tasks"]), len(evaluation["tasks"])
     low, high = wilson_interval(wins, count)
-    return f"{wins / count:.1%} ({wins} of {count}; 95% interval {low:.1%} to {high:.1%})"
+    line = f"{wins / count:.1%} ({wins} of {count}; 95% interval {low:.1%} to {high:.1%})"
+    return line if (score := mean_score(evaluation)) is None else f"{line}, score {score:.3f}"
+
+
+def mean_score(evaluation: Record) -> float | None:
+    """Of partial credit, if the environment gives any."""
+    scores = [task.get("score") for task in evaluation["tasks"]]
+    return None if set(scores) == {None} else statistics.fmean(score or 0 for score in scores)
+
+
+def success_by_type(evaluation: Record) -> dict[str, float]:
+    tasks = evaluation["tasks"]
+    types = sorted({task["type"] for task in tasks})
+    return {name: statistics.fmean(t["won"] for t in tasks if t["type"] == name) for name in types}
 
 
 def results(before: Record, after: Record) -> str:
@@ -56,10 +70,15 @@ def results(before: Record, after: Record) -> str:
         radius = _Z * statistics.stdev(changes) / math.sqrt(len(changes))
         interval = f"paired 95% interval {gain - radius:+.1f} to {gain + radius:+.1f}"
         lines.append(f"  change {gain:+.1f} points ({interval})")
-    for task_type in sorted({task["type"] for task in after["tasks"]}):
-        wins = [[task["won"] for task in e["tasks"] if task["type"] == task_type] for e in shown]
-        rates = " -> ".join(f"{statistics.mean(won):4.0%}" for won in wins)
-        lines.append(f"    {task_type:6s}{rates}  of {len(wins[0])}")
+    by_type = [success_by_type(evaluation) for evaluation in shown]
+    counts = Counter(task["type"] for task in after["tasks"])
+    if len(counts) > 1:
+        width = max(map(len, [*counts, "mean"])) + 1
+        for name in sorted(counts):
+            rates = " -> ".join(f"{success[name]:6.1%}" for success in by_type)
+            lines.append(f"    {name:{width}s}{rates}  of {counts[name]}")
+        means = " -> ".join(f"{statistics.fmean(success.values()):6.1%}" for success in by_type)
+        lines.append(f"    {'mean':{width}s}{means}  of the {len(counts)} rates above")
     return "\n".join(lines)
 
 

@@ -1,15 +1,28 @@
-"""The text interface between an agent and a world, and ALFWorld behind it."""
+"""The text interface between an agent and a world, and the four built-in worlds behind it."""
 
+import copy
+import random
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from worlds import InputError, user_path
 from worlds.alfworld import download, games, generator, official, solver
-from worlds.alfworld.skills import skill_text
+from worlds.alfworld import skills as alfworld_skills
 from worlds.alfworld.twin import Twin
+from worlds.python import problems
+from worlds.python import rules as python_rules
+from worlds.python.interpreter import Interpreter, Limits
+from worlds.searchqa import collection
+from worlds.searchqa import rules as search_rules
+from worlds.searchqa import skills as search_skills
+from worlds.webshop import shop
+from worlds.webshop import skills as webshop_skills
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,17 @@ class Observation:
     reward: float = 0.0  # for the action that led here
     won: bool = False
     done: bool = False  # the world ended the episode; the turn limit is the rollout's business
+    score: float | None = None  # partial credit from 0 to 1, if there is any; it is only reported
+    state: dict[str, Any] = field(default_factory=dict)  # for matchers; the agent never sees it
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A way to win a task. For teachers only."""
+
+    actions: list[str]
+    observations: list[Observation] = field(default_factory=list)  # the first, then each reply
+    target: dict[str, Any] = field(default_factory=dict)  # what a win needs, beyond the task's text
 
 
 class Env:
@@ -38,6 +62,8 @@ class Env:
 
     role = "You solve a task by acting through text, one action per turn."
     instruction = "Reason inside <think></think>, then write one action inside <action></action>."
+    threads = 1  # how many episodes may reset or step at once; raise it if they wait on something
+    _tail = 30  # how much of a reply without action tags is played
 
     def tasks(self, split: str) -> list[Task]:
         """All tasks of a split, in a fixed order."""
@@ -56,9 +82,23 @@ class Env:
         """Actions that win the task. For teachers only."""
         return None
 
+    def reference(self, task: Task) -> Reference | None:
+        """The reference path, with what is seen along it."""
+        if not (path := self.reference_path(task)):
+            return None
+        world = copy.copy(self)
+        try:
+            return Reference(path, [world.reset(task), *map(world.step, path)])
+        finally:
+            world.close()
+
     def skills(self, task: Task) -> str:
         """Advice for the task's type, under a line that marks it as privileged. For teachers."""
-        return ""
+        return (
+            "[Privileged skills]\n"
+            "Read each observation before you act, and do not repeat an action that failed.\n"
+            "Check that every part of the task is done before you finish."
+        )
 
     def describe(self, task: Task, history: Sequence[tuple[str, str]], now: Observation) -> str:
         """The prompt, up to the instruction. `history` holds (observation, action) pairs."""
@@ -79,12 +119,23 @@ class Env:
         block = re.search(r"<action>(.*?)</action>", reply.lower(), re.DOTALL)
         has_thought = all(tag in prefill + reply for tag in ("<think>", "</think>"))
         has_chinese = re.search("[\u4e00-\u9fff]", reply)  # the papers penalise it too
-        action = block[1] if block else reply.lower()[-30:]
+        action = block[1] if block else reply.lower()[-self._tail :]
         return action.strip(), bool(block) and has_thought and not has_chinese
 
     def map(self, function: Callable[..., Observation], *columns: Iterable) -> list[Observation]:
-        """Reset or step many episodes. Override it if they can run side by side."""
-        return list(map(function, *columns))
+        """Reset or step many episodes."""
+        if self.threads == 1:
+            return list(map(function, *columns))
+        with ThreadPoolExecutor(self.threads) as pool:
+            return list(pool.map(function, *columns))
+
+
+def _split(splits: dict[str, T], name: str) -> T:
+    if name in splits:
+        return splits[name]
+    if name == "train":
+        raise InputError("--data has no training tasks. Add some, or evaluate with --updates 0.")
+    raise InputError(f"--eval-split: these tasks have {', '.join(splits)}, not {name}.")
 
 
 class AlfWorld(Env):
@@ -94,6 +145,7 @@ class AlfWorld(Env):
 
     def __init__(self, data: str = "generated", engine: str = "builtin") -> None:
         self._pool = official.Pool() if engine == "official" else None
+        self.threads = self._pool.size if self._pool else 1  # they only wait for the workers
         self._folder: Path | None = None
         if data != "generated":
             official_data = data == "official"
@@ -102,10 +154,8 @@ class AlfWorld(Env):
         self._engine: Twin | official.Official | None = None
 
     def tasks(self, split: str) -> list[Task]:
-        splits = games.SPLITS if self._folder else tuple(generator.SPLIT_SIZES)
-        if split not in splits:
-            raise InputError(f"--eval-split: these games have {', '.join(splits)}, not {split}.")
         folder = self._folder
+        _split(dict.fromkeys(games.SPLITS if folder else generator.SPLIT_SIZES), split)
         found = games.read_split(folder, split) if folder else generator.generate_split(split)
         self._games.update({game.id: game for game in found})
         return [Task(game.id, game.sentence, game.task_type, game.digest) for game in found]
@@ -130,14 +180,12 @@ class AlfWorld(Env):
     def reference_path(self, task: Task) -> list[str] | None:
         return solver.reference_path(self._games[task.id])
 
-    def skills(self, task: Task) -> str:
-        return skill_text(task.type)
+    def reference(self, task: Task) -> Reference | None:
+        path = self.reference_path(task)  # not replayed: its matcher reads the actions alone
+        return Reference(path) if path else None
 
-    def map(self, function: Callable[..., Observation], *columns: Iterable) -> list[Observation]:
-        if self._pool is None:
-            return super().map(function, *columns)
-        with ThreadPoolExecutor(self._pool.size) as threads:  # they only wait for the workers
-            return list(threads.map(function, *columns))
+    def skills(self, task: Task) -> str:
+        return alfworld_skills.skill_text(task.type)
 
     def _observe(self, text: str) -> Observation:
         assert self._engine
@@ -146,7 +194,169 @@ class AlfWorld(Env):
         return Observation(text, admissible, reward=10.0 if won else 0.0, won=won, done=won)
 
 
-def make_env(name: str, data: str, engine: str) -> Env:
-    if name == "alfworld":
-        return AlfWorld(data, engine)
-    raise InputError(f"--env must be alfworld, not {name}.")
+class WebShop(Env):
+    """Find and buy what a request describes. `data` is "generated" or a folder of shop files."""
+
+    role = "You shop online for a customer by acting through text, one action per turn."
+    _tail = 20
+
+    def __init__(
+        self, data: str = "generated", goals: str = "synthetic", split_by: str = "goal"
+    ) -> None:
+        # Fixed seeds: prices, goals and splits are the same in every process and run.
+        self._shop, self._splits = shop.load(data, goals, split_by, random.Random(0))
+        self._goals = {goal.id: goal for split in self._splits.values() for goal in split}
+
+    def tasks(self, split: str) -> list[Task]:
+        found = _split(self._splits, split)
+        return [Task(goal.id, goal.text, digest=self._shop.digest) for goal in found]
+
+    def reset(self, task: Task) -> Observation:
+        self._visit = shop.Visit(self._shop, self._goals[task.id])
+        return self._observe()
+
+    def step(self, action: str) -> Observation:
+        self._visit.act(action)
+        return self._observe()
+
+    def reference_path(self, task: Task) -> list[str] | None:
+        return self._shop.reference_path(self._goals[task.id])
+
+    def reference(self, task: Task) -> Reference | None:
+        goal = self._goals[task.id]
+        target = {"asin": goal.asin, "options": self._shop.target_options(goal)}
+        return Reference(self._shop.reference_path(goal), target=target)
+
+    def skills(self, task: Task) -> str:
+        return webshop_skills.skill_text(task.text)
+
+    def _observe(self) -> Observation:
+        visit = self._visit
+        text = " [SEP] ".join(f"'{part}'" for part in visit.parts())
+        search = ["search[<your query>]"] if visit.page == "start" else []
+        admissible = (*search, *(f"click[{name}]" for name in visit.clickables()))
+        won, done = visit.score == 1, visit.page == "done"
+        return Observation(text, admissible, 10.0 * won, won, done, visit.score, visit.state())
+
+
+class _ToolUse(Env):
+    """A question, a tool and one answer. The first observation is the question itself."""
+
+    def reset(self, task: Task) -> Observation:
+        self._task, self._turns = task, 0
+        return Observation(task.text)
+
+    def describe(self, task: Task, history: Sequence[tuple[str, str]], now: Observation) -> str:
+        seen = [*(observation for observation, _ in history), now.text]
+        lines = [self.role, f"Question: {task.text}"]
+        if seen[0] != task.text:  # the history no longer reaches back to the start
+            lines.append(f"Result: {seen[0]}")
+        for (_, action), result in zip(history, seen[1:], strict=True):
+            lines += [f"You did: {action}", f"Result: {result}"]
+        return "\n".join(lines)
+
+    @staticmethod
+    def _read(action: str) -> tuple[str, str]:
+        """A parsed action's tag and content."""
+        found = re.fullmatch(r"<(\w+)>(.*)</\1>", action, re.DOTALL)
+        return (found[1], found[2]) if found else ("", "")
+
+    @staticmethod
+    def _answered(correct: bool) -> Observation:
+        return Observation("", reward=float(correct), won=correct, done=True)
+
+
+class SearchQA(_ToolUse):
+    """Answer a question with the help of a retriever: the embedded one, or that at a URL."""
+
+    role = "You answer a question, and may first look things up in an encyclopaedia."
+    instruction = (
+        "Reason inside <think></think>. Then either search, as in <search>tallest tree</search>, "
+        "or give a short answer, as in <answer>Lisbon</answer>."
+    )
+
+    def __init__(self, data: str = "generated", retriever: str = "", max_turns: int = 4) -> None:
+        self._splits, self._retriever = collection.load(data, retriever)
+        self._questions = {each.id: each for split in self._splits.values() for each in split}
+        self._max_turns, self.threads = max_turns, 8 if retriever else 1
+
+    def tasks(self, split: str) -> list[Task]:
+        found, digest = _split(self._splits, split), self._retriever.digest
+        return [Task(question.id, question.text, question.source, digest) for question in found]
+
+    def step(self, action: str) -> Observation:
+        self._turns += 1
+        tag, content = self._read(action)
+        if tag == "answer":
+            answers = self._questions[self._task.id].answers
+            return self._answered(search_rules.exact_match(content, answers))
+        if tag != "search" or self._turns >= self._max_turns:  # nobody would read the passages
+            return Observation("", done=self._turns >= self._max_turns)
+        found = self._retriever.search(content)
+        state = {"passages": [passage.contents for passage in found]}
+        return Observation(search_rules.information(found), state=state)
+
+    def parse(self, reply: str, prefill: str = "") -> tuple[str, bool]:
+        return search_rules.parse_reply(reply)
+
+    def reference_path(self, task: Task) -> list[str] | None:
+        question = self._questions[task.id]
+        queries = collection.reference_queries(question, self._retriever, self._max_turns - 1)
+        searches = [f"<search>{query}</search>" for query in queries]
+        return [*searches, f"<answer>{question.answers[0]}</answer>"] if queries else None
+
+    def reference(self, task: Task) -> Reference | None:
+        replayed, target = super().reference(task), {"answers": self._questions[task.id].answers}
+        return replayed and Reference(replayed.actions, replayed.observations, target)
+
+    def skills(self, task: Task) -> str:
+        return search_skills.skill_text(task.type)
+
+
+class PythonTool(_ToolUse):
+    """Solve a problem with a Python interpreter, which keeps its variables within an episode."""
+
+    role = "You solve a problem, and may first run Python code, whose variables are kept."
+    instruction = (
+        "Reason inside <think></think>. Then either run code, as in <python>print(2**9)</python>, "
+        "or give the final answer alone, as in <answer>512</answer>."
+    )
+    threads = 4
+
+    def __init__(self, data: str = "generated", limits: Limits | None = None) -> None:
+        self._limits, self._splits = limits or Limits(), problems.load(data)
+        self._problems = {each.id: each for split in self._splits.values() for each in split}
+        self._interpreter = Interpreter(self._limits)
+        self._interpreter.run("")  # a sandbox that does not work fails now
+        self.close()
+
+    def tasks(self, split: str) -> list[Task]:
+        return [Task(p.id, p.text, p.source, p.answer) for p in _split(self._splits, split)]
+
+    def reset(self, task: Task) -> Observation:
+        self.close()
+        self._interpreter = Interpreter(self._limits)
+        return super().reset(task)
+
+    def step(self, action: str) -> Observation:
+        tag, content = self._read(action)
+        if tag == "answer":
+            answer = self._problems[self._task.id].answer
+            return self._answered(python_rules.is_correct(content, answer))
+        return Observation(self._interpreter.run(content) if tag == "python" else "")
+
+    def close(self) -> None:
+        self._interpreter.close()
+
+    def parse(self, reply: str, prefill: str = "") -> tuple[str, bool]:
+        return python_rules.parse_reply(reply)
+
+    def reference_path(self, task: Task) -> list[str] | None:
+        """The worked solution's calculations, a cell each."""
+        problem = self._problems[task.id]
+        cells = [f"<python>print({each})</python>" for each in problem.calculations]
+        fits = 0 < len(cells) < self._limits.turns
+        return [*cells, f"<answer>{problem.answer}</answer>"] if fits else None
+
+    def skills(self, task: Task) -> str:
+        return python_rules.SKILLS

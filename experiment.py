@@ -20,7 +20,8 @@ from tqdm import tqdm
 import common
 import console
 from common import Credits, Episode, Metrics, MicroBatch, Policy
-from envs import Task, make_env
+from env_loading import make_env
+from envs import Task
 from loading import choose_device, load_model
 from runfolder import RunFolder, episode_record, weights_fingerprint
 from settings import AnySettings, Settings, parse_settings
@@ -70,8 +71,8 @@ class Run:
             f"data {settings.data}, engine {settings.engine}, device {device}"
         )
         if settings.model == "tiny" and settings.data != "generated":
-            console.say("Note: the tiny model knows only generated rooms. Real games need --model.")
-        self.env = make_env(settings.env, settings.data, settings.engine)
+            console.say("Note: the tiny model knows only generated tasks. Real ones need --model.")
+        self.env = make_env(settings)
         self._eval_tasks = evaluation_subset(
             self.env.tasks(settings.eval_split), settings.eval_tasks
         )
@@ -205,7 +206,7 @@ class Run:
             "update": self._update,
             "split": settings.eval_split,
             "temperature": settings.eval_temperature,
-            "tasks": [{"id": e.task.id, "type": e.task.type, "won": e.won} for e in episodes],
+            "tasks": [_result(episode) for episode in episodes],
         }
         self.folder.append("evaluations.jsonl", [evaluation])
         console.say(f"evaluation after {self._update} updates: {console.success_line(evaluation)}")
@@ -214,9 +215,11 @@ class Run:
             "eval/episodes": len(episodes),
             "eval/valid_share": statistics.fmean(turn.valid for turn in common.turns_of(episodes)),
         }
-        for name in sorted({episode.task.type for episode in episodes}):
-            of_type = [episode.won for episode in episodes if episode.task.type == name]
-            metrics[f"eval/success/{name}"] = statistics.fmean(of_type)
+        by_type = console.success_by_type(evaluation)
+        metrics |= {f"eval/success/{name}": success for name, success in by_type.items()}
+        metrics["eval/mean_of_types"] = statistics.fmean(by_type.values())
+        if (score := console.mean_score(evaluation)) is not None:
+            metrics["eval/score"] = score
         return metrics | {"time/eval": time.perf_counter() - started}
 
     def _seed(self, purpose: str) -> None:
@@ -263,6 +266,12 @@ def evaluation_subset(tasks: list[Task], size: int) -> list[Task]:
     return sorted(ranked[: size or None], key=lambda task: task.id)
 
 
+def _result(episode: Episode) -> dict[str, Any]:
+    result = {"id": episode.task.id, "type": episode.task.type, "won": episode.won}
+    score = episode.turns[-1].outcome.score
+    return result if score is None else result | {"score": score}
+
+
 def batch_metrics(batch: list[Episode], credits: Credits, policy: Policy) -> Metrics:
     turns = common.turns_of(batch)
     rewards = defaultdict(set)
@@ -274,13 +283,17 @@ def batch_metrics(batch: list[Episode], credits: Credits, policy: Policy) -> Met
         "train/turns": [len(episode.turns) for episode in batch],
         "train/tied_share": [len(distinct) == 1 for distinct in rewards.values()],
         "train/valid_share": [turn.valid for turn in turns],
-        "train/admissible_share": [turn.action in turn.observation.admissible for turn in turns],
+        "train/admissible_share": [
+            turn.action in map(str.lower, turn.observation.admissible)
+            for turn in turns
+            if turn.observation.admissible
+        ],
         "train/prompt_tokens": [len(turn.prompt.ids) for turn in turns],
         "train/reply_tokens": [len(turn.reply_ids) for turn in turns],
         "train/shortened_share": [turn.prompt.shortened for turn in turns],
         "train/cut_off_share": [turn.reply_ids[-1] not in policy.chat.end_ids for turn in turns],
     }
-    metrics = {name: statistics.fmean(column) for name, column in values.items()}
+    metrics = {name: statistics.fmean(column) for name, column in values.items() if column}
     diagnostics = [credit.diagnostics for credit in credits.values()]
     for name in sorted({name for noted in diagnostics for name in noted}):
         column = [float(noted[name]) for noted in diagnostics if name in noted]

@@ -25,7 +25,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -36,6 +36,13 @@ import common
 import experiment
 from common import Credits, Episode, Metrics, MicroBatch, MiniBatch, Policy, Score, Scores
 from experiment import State
+from footprints import (
+    Footprint,
+    python_footprints,
+    search_footprints,
+    webshop_footprints,
+    word_footprints,
+)
 from settings import Settings as SharedSettings
 
 Ablation = Literal[
@@ -94,14 +101,8 @@ class Settings(SharedSettings):
 
 
 # 1. Footprints: the state that each turn read and wrote, found by rule from text alone [paper].
-
-
-@dataclass
-class Footprint:
-    reads: set[str] = field(default_factory=set)  # keys of the form "entity|attribute"
-    writes: set[str] = field(default_factory=set)
-    goal: bool = False  # the turn acts on the task itself
-
+# A Footprint has two sets of keys "entity|attribute", `reads` and `writes`, and a flag `goal` for a
+# turn that acts on the task itself. The other environments' rules are in footprints.py.
 
 OBJECT, PLACE = r"(?P<o>[a-z]+ \d+)", r"(?P<r>[a-z]+ \d+)"
 ALFWORLD_RULES = [  # (the reply, which shows that the action worked; reads; writes)
@@ -145,7 +146,12 @@ def alfworld_footprints(task: str, start: str, steps: Sequence[tuple[str, str]])
     return footprints
 
 
-FOOTPRINTS = {"alfworld": alfworld_footprints}
+FOOTPRINTS = {
+    "alfworld": alfworld_footprints,
+    "webshop": webshop_footprints,
+    "searchqa": search_footprints,
+    "python": python_footprints,
+}
 
 
 # 2. The graph. An edge (src, dst, weight) points the way that the walker, and so credit, moves.
@@ -217,7 +223,7 @@ def stationary_distribution(n: int, edges: Iterable[Edge], damping: float) -> np
 def structural_credit(episode: Episode, settings: Settings) -> np.ndarray:
     steps = [(turn.action, turn.outcome.text) for turn in episode.turns]
     start = episode.turns[0].observation.text if steps else ""
-    footprints = FOOTPRINTS[settings.env](episode.task.text, start, steps)
+    footprints = FOOTPRINTS.get(settings.env, word_footprints)(episode.task.text, start, steps)
     return stationary_distribution(len(steps), build_graph(footprints, settings), settings.damping)
 
 

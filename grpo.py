@@ -44,7 +44,7 @@ class Settings(SharedSettings):
         self.require_within(0, 1, "gamma", "similarity")
         self.require_within(0, math.inf, "omega")
         for name in ("gamma", "omega", "similarity"):
-            unchanged = getattr(self, name) == getattr(Settings, name)
+            unchanged = getattr(self, name) in (getattr(Settings, name), self.env_default(name))
             self.require(name, self.gigpo or unchanged, "left alone without --gigpo")
 
 

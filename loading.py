@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from settings import Settings
+from settings import ENVS, Settings
 from worlds import InputError, user_path
 
 TINY_MODELS = Path(__file__).parent / "models"
@@ -16,6 +16,11 @@ TINY_MODELS = Path(__file__).parent / "models"
 def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     """The model, in float32 on its device, and its tokenizer. Safetensors only, no remote code."""
     name = settings.model
+    if name == "tiny" and settings.env not in ENVS:
+        raise InputError(
+            f"no tiny model knows {settings.env}. Give --model a chat model, or the folder made by "
+            f"`python -m lab warmstart --env {settings.env}`."
+        )
     folder = TINY_MODELS / settings.env if name == "tiny" else user_path(name)
     if (folder / "script.py").is_file() and (folder / "metrics.jsonl").is_file():
         raise InputError(f"--model: {folder} is a run. Its model is {folder / 'model'}.")

@@ -17,13 +17,13 @@ from safetensors import SafetensorError, safe_open
 
 from common import Credits, Episode, Policy, Turn
 from loading import TINY_MODELS
-from settings import FORMAT, Settings, flag, read_config
+from settings import ENVS, FORMAT, Settings, flag, read_config
 from worlds import InputError, user_path
 
 _LOGS = ("metrics.jsonl", "episodes.jsonl", "evaluations.jsonl")
 _MAY_CHANGE_ON_RESUME = {
     *("resume", "out", "updates", "eval_every", "save_every"),
-    *("micro_batch", "rollout_batch", "device", "dtype"),
+    *("micro_batch", "rollout_batch", "device", "dtype", "sandbox", "retriever"),
 }
 
 
@@ -35,7 +35,8 @@ class RunFolder:
     def choose(cls, settings: Settings, method: str) -> "RunFolder":
         """Check, without writing, that the run can start or resume where it was told to."""
         if not settings.out and not settings.resume:
-            stem = f"runs/{method}-{settings.env}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+            env = settings.env.rpartition(":")[2]
+            stem = f"runs/{method}-{env}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
             names = (f"{stem}-{n}" if n else stem for n in count())
             return cls(next(Path(name) for name in names if not Path(name).exists()))
         folder = cls(user_path(settings.out))
@@ -172,6 +173,9 @@ def _recorded(settings: Settings) -> dict[str, Any]:
     for name, keywords in (("model", ["tiny"]), ("data", ["generated", "official"])):
         if recorded[name] not in keywords and (path := user_path(recorded[name])).is_dir():
             recorded[name] = str(path.resolve())
+    if settings.env not in ENVS:
+        file, _, name = settings.env.rpartition(":")
+        recorded["env"] = f"{user_path(file).resolve()}:{name}"
     return recorded
 
 

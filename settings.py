@@ -1,6 +1,7 @@
 """The settings that every script shares, their presets, and the command line.
 
-A field's default is the papers' value. A preset replaces some defaults; a flag overrides both.
+A field's default is the papers' value on ALFWorld. The environment and the preset replace some
+defaults, and a flag overrides them all.
 """
 
 import argparse
@@ -23,15 +24,24 @@ TINY_MARK = "agent_opd_tiny"
 class Settings:
     # What to run.
 
-    env: str = "alfworld"  # the environment: alfworld
+    env: str = "alfworld"  # alfworld, webshop, searchqa, python, or your own as FILE.py:Class
     preset: Literal["laptop", "paper"] = "paper"  # a set of defaults; --help shows the chosen set
     model: str = "Qwen/Qwen2.5-3B-Instruct"  # "tiny", a chat model on the hub, or its folder
     data: str = "official"  # "generated", "official" (fetched on first use), or a folder
-    engine: Literal["builtin", "official"] = "official"  # our twin, or the alfworld package
     updates: int = 150  # rounds of playing and training; 0 only evaluates
     seed: int = 0  # fixes the training tasks' order and all sampling
     out: str = ""  # the run folder; by default a new one under runs/
     resume: bool = False  # continue the run in --out
+
+    # For one environment each.
+
+    engine: Literal["builtin", "official"] = "official"  # alfworld: our twin, or its own package
+    goals: Literal["synthetic", "human"] = "synthetic"  # webshop: who wrote the requests
+    split_by: Literal["goal", "product"] = "goal"  # webshop: what is held out of training
+    retriever: str = ""  # searchqa: a server's URL; without one, BM25 searches the corpus in --data
+    sandbox: str = ""  # python: a command to put in front of the interpreter
+    tool_seconds: float = 5.0  # python: the time limit of a cell
+    tool_megabytes: int = 1024  # python: the interpreter's memory limit
 
     # Rollouts.
 
@@ -65,7 +75,7 @@ class Settings:
 
     # Evaluation and saving.
 
-    eval_split: str = "valid_seen"  # valid_seen or valid_unseen; if generated, test or validation
+    eval_split: str = "valid_seen"  # test or validation; in real games, valid_seen or valid_unseen
     eval_tasks: int = 0  # how many of the split to play, once each; 0 plays all
     eval_temperature: float = 0.4  # used to sample in evaluation; 0 is greedy
     eval_every: int = 5  # updates between evaluations; 0 keeps only the first and the last
@@ -84,6 +94,16 @@ class Settings:
         self.require("eval_split", self.eval_split != "train", "a held-out split")
         self.require("model", bool(self.model), 'a name, a folder or "tiny"')
         self.require("data", bool(self.data), 'a folder, "generated" or "official"')
+        own = self.env.rpartition(":")[0].lower().endswith(".py")
+        self.require("env", own or self.env in ENVS, f"{', '.join(ENVS)} or FILE.py:Class")
+        self.require("tool_seconds", self.tool_seconds <= 3600, "at most 3600")
+        self.require("tool_megabytes", 64 <= self.tool_megabytes <= 1e6, "from 64 to 1000000")
+        for name, env in _ONLY_FOR.items():
+            unchanged = getattr(self, name) == getattr(Settings, name)
+            self.require(name, self.env == env or unchanged, f"left alone without --env {env}")
+
+    def env_default(self, name: str) -> Any:
+        return _env_defaults(self.env).get(name, getattr(type(self), name))
 
     def require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
@@ -99,20 +119,35 @@ class Settings:
 _POSITIVE = (
     *("tasks_per_update", "max_turns", "max_prompt_tokens", "max_new_tokens", "temperature"),
     *("learning_rate", "max_grad_norm", "minibatch_turns", "micro_batch", "rollout_batch"),
+    "tool_seconds",
 )
+_ONLY_FOR = {"goals": "webshop", "split_by": "webshop", "retriever": "searchqa"}
+_ONLY_FOR |= dict.fromkeys(["sandbox", "tool_seconds", "tool_megabytes"], "python")
+
+# The papers' values where they differ from ALFWorld's. They give none for the Python tool.
+_ONE_ANSWER = {"max_prompt_tokens": 4096, "invalid_penalty": 0.01, "kl_coef": 0.001}
+_ONE_ANSWER |= {"tasks_per_update": 128, "eval_temperature": 0.0, "eval_tasks": 512}
+ENVS: dict[str, dict[str, Any]] = {
+    "alfworld": {},
+    "webshop": {"max_turns": 15, "max_prompt_tokens": 4096, "minibatch_turns": 64},
+    "searchqa": _ONE_ANSWER | {"max_turns": 4, "history": 4, "similarity": 0.9},
+    "python": _ONE_ANSWER | {"max_turns": 6, "history": 6},
+}
 
 _LAPTOP = {
     "model": "tiny",
     "data": "generated",
     "engine": "builtin",
     "updates": 15,
-    "tasks_per_update": 8,
     "minibatch_turns": 64,
     "kl_coef": 0.01,  # for every script, though SMRC-SD's paper has none
 }
 # These follow the model and the data, whichever preset chose them.
 _TINY_MODEL = {"learning_rate": 1e-4, "max_new_tokens": 16, "micro_batch": 32, "rollout_batch": 128}
-_GENERATED_DATA = {"max_turns": 15, "eval_split": "test", "eval_tasks": 256}
+_GENERATED_DATA = {"eval_split": "test", "eval_tasks": 256, "eval_temperature": 0.4}
+_GENERATED_TURNS = {"alfworld": 15, "webshop": 8}
+# Shorter episodes than ALFWorld's, so more of them fit in the same time.
+_LAPTOP_TASKS = {"webshop": 12, "searchqa": 16, "python": 16}
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -121,12 +156,25 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
     """The preset's defaults, overridden by `chosen`: make_settings(Settings, updates=5)."""
     if preset not in ("laptop", "paper"):
         raise InputError(f"--preset must be laptop or paper, not {preset!r}.")
+    env = chosen.get("env", cls.env)
     values: dict[str, Any] = {"preset": preset}
-    values |= _LAPTOP if preset == "laptop" else {}
+    for name, value in _env_defaults(env).items():
+        if hasattr(cls, name) and getattr(cls, name) == getattr(Settings, name, getattr(cls, name)):
+            values[name] = value  # unless the script has a default of its own
+    if preset == "laptop":
+        values |= _LAPTOP | {"tasks_per_update": _LAPTOP_TASKS.get(env, 8)}
     if _is_tiny((values | chosen).get("model", cls.model)):
         values |= _TINY_MODEL | (cls.LAPTOP if preset == "laptop" else {})
-    values |= _GENERATED_DATA if (values | chosen).get("data") == "generated" else {}
+    if (values | chosen).get("data") == "generated":
+        values |= _GENERATED_DATA
+        values |= {"max_turns": _GENERATED_TURNS[env]} if env in _GENERATED_TURNS else {}
     return cls(**values | chosen)
+
+
+def _env_defaults(env: str) -> dict[str, Any]:
+    own = {"data": "generated", "max_turns": 15}  # "generated": the class brings its own tasks
+    beyond_alfworld = {} if env == "alfworld" else {"engine": "builtin", "eval_split": "test"}
+    return beyond_alfworld | ENVS.get(env, own)
 
 
 def _is_tiny(model: str) -> bool:
@@ -141,7 +189,7 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
     """Read the command line twice: first the flags that choose defaults, then all of them."""
     argv = list(sys.argv[1:] if argv is None else argv)
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("--preset", "--model", "--data", "--out"):
+    for name in ("--env", "--preset", "--model", "--data", "--out"):
         first.add_argument(name, nargs="?")
     first.add_argument("--resume", action="store_true")
     found = vars(first.parse_known_args(argv)[0])

@@ -20,7 +20,8 @@ Rules and settings follow the authors' code; we could not open the paper. Depart
 6. The entropy bonus, a default of their framework, is a setting shared with the baselines.
 7. The turn limit is the paper's 50, where their Qwen2.5 launcher inherits 30.
 8. A task without a path borrows its group's shortest win, or gets GRPO only. Theirs is an error.
-9. The laptop preset has ten times their distill_coef, and the KL term of the other scripts.
+9. The matchers for Search-QA and for any other environment are ours.
+10. The laptop preset has ten times their distill_coef, and the KL term of the other scripts.
 The departures listed in grpo.py hold here too.
 """
 
@@ -36,8 +37,10 @@ from torch import Tensor
 import common
 import experiment
 from common import Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores, Turn
+from envs import Observation, Reference
 from experiment import State
 from settings import Settings as SharedSettings
+from worlds.searchqa.rules import mentions
 
 
 @dataclass(frozen=True)
@@ -100,20 +103,31 @@ def normalise(text: str) -> str:
     return " ".join(text.lower().split())
 
 
-def accepted(steps: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    """The (action, reply) pairs that the world did not reject."""
-    return [(action, reply) for action, reply in steps if "nothing happens" not in normalise(reply)]
+def accepted(seen: Sequence[Observation], actions: Sequence[str]) -> list[tuple[str, Observation]]:
+    """The actions that the world did not reject, with its replies. Throughout, `seen` holds the
+    first observation and then the reply to each of `actions`."""
+    return [
+        (action, reply)
+        for before, action, reply in zip(seen, actions, seen[1:], strict=False)
+        if "nothing happens" not in normalise(reply.text) and on_offer(action, before)
+    ]
 
 
-# 2. The matcher: the furthest position on the path that the student's state fits.
+def on_offer(action: str, now: Observation) -> bool:
+    return not now.admissible or normalise(action) in map(normalise, now.admissible)
+
+
+# 2. The matchers: the furthest position on the path that the student's state fits. They run before
+# a turn's action, so neither that action nor the reward plays a part.
 
 
 @dataclass
 class Match:
-    state: Signature  # the student's
     position: int | None = None  # how many of the path's actions count as done
-    candidate: str | None = None  # the path's next action, as the admissible list spells it
+    candidates: list[str] = field(default_factory=list)  # the actions that would go on from there
+    state: str = ""  # the student's, in a line for the teacher
     agreement: dict[str, bool] = field(default_factory=dict)  # by field, at the closest position
+    shown_path: list[str] | None = None  # if the teacher may not see all of it
 
 
 def agreement(student: Signature, reference: Signature) -> dict[str, bool]:
@@ -127,47 +141,115 @@ def agreement(student: Signature, reference: Signature) -> dict[str, bool]:
     }
 
 
-def match_alfworld(
-    path: Sequence[str], start: str, steps: Sequence[tuple[str, str]], admissible: Sequence[str]
-) -> Match:
-    """Before a turn's action. `start` is the first observation; `steps` holds each earlier
-    turn's action and the world's reply. The sampled action and the reward play no part."""
+def match_alfworld(reference: Reference, seen: list[Observation], actions: list[str]) -> Match:
+    path, done = reference.actions, accepted(seen, actions)
     whole = signature(path, MIDDLE)
     tracked = {*whole.places, *(thing for _, thing in whole.properties)}
-    done = accepted(steps)
-    latest = normalise(done[-1][1] if done else start)
+    latest = normalise((done[-1][1] if done else seen[0]).text)
     state = signature(
         [action for action, _ in done], MIDDLE if MIDDLE in latest else "unknown", tracked
     )
 
-    spelling = {normalise(action): action for action in admissible}
+    spelling = {normalise(action): action for action in seen[-1].admissible}
     fits = {  # only the positions whose action can be taken now
         position: agreement(state, signature(path[:position], "unknown" if position else MIDDLE))
         for position, action in enumerate(path)
         if normalise(action) in spelling
     }
     if not fits:
-        return Match(state)
+        return Match()
     closest = max(fits, key=lambda position: (sum(fits[position].values()), position))
     if not all(fits[closest].values()):
-        return Match(state, agreement=fits[closest])
-    return Match(state, closest, spelling[normalise(path[closest])], fits[closest])
+        return Match(agreement=fits[closest])
+    return Match(closest, [spelling[normalise(path[closest])]], state_line(state), fits[closest])
 
 
-MATCHERS = {"alfworld": match_alfworld}
+def state_line(state: Signature) -> str:
+    parts = {
+        "location": [state.location],
+        "inventory": sorted(state.inventory),
+        "places": [f"{thing} in {place}" for thing, place in sorted(state.places.items())],
+        "properties": [f"{verb} {thing}" for verb, thing in sorted(state.properties)],
+    }
+    return "; ".join(f"{name} = {', '.join(items) or 'none'}" for name, items in parts.items())
 
 
-def steps_of(episode: Episode) -> list[tuple[str, str]]:
-    return [(turn.action, turn.outcome.text) for turn in episode.turns]
+def match_webshop(reference: Reference, seen: list[Observation], actions: list[str]) -> Match:
+    """The signature is the shop's own state. The query and the page number play no part."""
+    state, offered = seen[-1].state, set(map(normalise, seen[-1].admissible))
+    asin, page = reference.target["asin"], state["page_type"]
+    if page == "search_home" and "search[<your query>]" in offered:  # many queries would do
+        return Match(0, [], f"the search page; one query that works is {reference.actions[0]}")
+    if page == "search_results" and normalise(f"click[{asin}]") in offered:
+        return Match(1, [f"click[{asin}]"], f"the results list {asin}")
+
+    wanted, chosen = (
+        sorted((normalise(name), normalise(value)) for name, value in source["options"].items())
+        for source in (reference.target, state)
+    )
+    left = [value for name, value in wanted if (name, value) not in chosen]
+    candidates = [f"click[{name}]" for name in dict.fromkeys(left or ["buy now"])]
+    on_target = page == "item_page" and normalise(state["asin"]) == normalise(asin)
+    if not (on_target and {*chosen} <= {*wanted} and {*candidates} <= offered):
+        return Match()
+    done, to_do = ", ".join(value for _, value in chosen), ", ".join(left)
+    line = f"product = {asin}; chosen = {done or 'none'}; left = {to_do or 'only buying'}"
+    return Match(2 + len(chosen), candidates, line)
 
 
-def path_for(episode: Episode, batch: list[Episode]) -> list[str]:
-    """The environment's path or, ours, the group's shortest win. Empty if there is neither."""
-    if episode.reference_path:
-        return episode.reference_path
+def match_search(reference: Reference, seen: list[Observation], actions: list[str]) -> Match:
+    """Ours. Each search of the path has a key passage, and counts as done once the student has
+    retrieved that passage, by whatever query."""
+    answer = reference.actions[-1]
+    answers = reference.target.get("answers") or [re.sub("</?answer>", "", answer)]
+    path, keys, known = [], [], set[str]()
+    for action, reply in zip(reference.actions, reference.observations[1:], strict=True):
+        if new := [text for text in reply.state.get("passages", []) if text not in known]:
+            keys.append(next((text for text in new if mentions(text, answers)), new[0]))
+            path.append(action)
+            known.update(new)
+
+    retrieved = {text for reply in seen for text in reply.state.get("passages", [])}
+    position = next((k for k, key in enumerate(keys) if key not in retrieved), len(keys))
+    fits = position > 0 or not any(action.startswith("<search>") for action in actions)
+    # A teacher that knew the answer any sooner would reward guessing.
+    path.append(answer if fits and position == len(keys) else "<answer>?</answer>")
+    if not fits:
+        return Match(shown_path=path)
+    titles = ", ".join(key.partition("\n")[0] for key in keys[:position])
+    return Match(position, [path[position]], f"found = {titles or 'none'}", shown_path=path)
+
+
+def match_history(reference: Reference, seen: list[Observation], actions: list[str]) -> Match:
+    """Ours, for any environment: the student has taken the path's actions so far in order, and
+    sees what the path saw there. Progress that was later undone goes unnoticed."""
+    path, done, reached = reference.actions, accepted(seen, actions), 0
+    for action, _ in done:
+        reached += reached < len(path) - 1 and normalise(action) == normalise(path[reached])
+    latest = normalise((done[-1][1] if done else seen[0]).text)
+    for k in reversed(range(reached + 1)):
+        if normalise(reference.observations[k].text) == latest and on_offer(path[k], seen[-1]):
+            return Match(k, [path[k]], f"done = {' -> '.join(path[:k]) or 'none'}")
+    return Match()
+
+
+MATCHERS = {"alfworld": match_alfworld, "webshop": match_webshop, "searchqa": match_search}
+
+
+def history_of(episode: Episode) -> tuple[list[Observation], list[str]]:
+    seen = [episode.turns[0].observation, *(turn.outcome for turn in episode.turns)]
+    return seen, [turn.action for turn in episode.turns]
+
+
+def reference_for(episode: Episode, batch: list[Episode]) -> Reference | None:
+    """The environment's or, ours, the group's shortest win."""
     wins = [other for other in batch if other.group == episode.group and other.won]
-    shortest = min(wins, key=lambda win: len(win.turns), default=None)
-    return [action for action, _ in accepted(steps_of(shortest))] if shortest else []
+    if episode.reference or not wins:
+        return episode.reference
+    seen, actions = history_of(min(wins, key=lambda win: len(win.turns)))
+    done = [(action, reply) for action, reply in accepted(seen, actions) if action]
+    replies = [seen[0], *(reply for _, reply in done)]
+    return Reference([action for action, _ in done], replies) if done else None
 
 
 # 3. Routing, and what the teacher is told.
@@ -184,26 +266,18 @@ def route(matches: dict[Turn, Match], routing: str) -> list[Turn]:
     return matched if routing == "matched" else turns
 
 
-def teacher_block(path: Sequence[str], match: Match, context: str) -> str:
+def teacher_block(reference: Reference, match: Match, context: str) -> str:
     """An unmatched turn always gets the plain block: the whole path, and a caution."""
-    lines = ["[Privileged information]", "A path that solves this task:", " -> ".join(path)]
-    if match.candidate and context in ("full", "no_candidate"):
-        lines += ["Your state:", state_line(match.state)]
-    if match.candidate and context in ("full", "no_state"):
-        lines += ["The path's next action:", match.candidate]
+    path = " -> ".join(match.shown_path or reference.actions)
+    lines = ["[Privileged information]", "A path that solves this task:", path]
+    if match.state and context in ("full", "no_candidate"):
+        lines += ["Your state:", match.state]
+    if match.candidates and context in ("full", "no_state"):
+        heading = "Next, any one of these:" if match.candidates[1:] else "The path's next action:"
+        lines += [heading, ", ".join(match.candidates)]
     lines += ["You may have left this path."]
     lines += ["Use it as an aid, and decide from what you observe and may do now."]
     return "\n".join([*lines, "[End of privileged information]"])
-
-
-def state_line(state: Signature) -> str:
-    parts = {
-        "location": [state.location],
-        "inventory": sorted(state.inventory),
-        "places": [f"{thing} in {place}" for thing, place in sorted(state.places.items())],
-        "properties": [f"{verb} {thing}" for verb, thing in sorted(state.properties)],
-    }
-    return "; ".join(f"{name} = {', '.join(items) or 'none'}" for name, items in parts.items())
 
 
 def credit(
@@ -212,15 +286,15 @@ def credit(
     """Once per update: GRPO's advantages, and the teacher's log-probabilities of routed turns."""
     advantages = common.group_advantages(batch, settings)
     credits = {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}
-    matches, blocks = {}, {}
+    matcher, matches, blocks = MATCHERS.get(settings.env, match_history), {}, {}
     for episode in batch:
-        path, steps = path_for(episode, batch), steps_of(episode)
+        reference, (seen, actions) = reference_for(episode, batch), history_of(episode)
         for number, turn in enumerate(episode.turns):
-            start, admissible = episode.turns[0].observation.text, turn.observation.admissible
-            match = MATCHERS[settings.env](path, start, steps[:number], admissible)
-            credits[turn].diagnostics = routing_diagnostics(turn, number, match, bool(path))
-            if path:
-                matches[turn], blocks[turn] = match, teacher_block(path, match, settings.context)
+            match = Match()
+            if reference:
+                match = matches[turn] = matcher(reference, seen[: number + 1], actions[:number])
+                blocks[turn] = teacher_block(reference, match, settings.context)
+            credits[turn].diagnostics = routing_diagnostics(turn, number, match, bool(reference))
 
     routed = route(matches, settings.routing)
     teacher = score(routed, [blocks[turn] for turn in routed], inside=True)
@@ -235,12 +309,12 @@ def routing_diagnostics(turn: Turn, number: int, match: Match, has_path: bool) -
     matched = match.position is not None
     noted = {"matched": matched, "distilled": False, "has_path": has_path}
     noted["state_differs"] = bool(match.agreement) and not matched
-    noted["none_admissible"] = has_path and not match.agreement
+    noted["none_admissible"] = has_path and not (matched or match.agreement)
     noted |= {f"agrees_{name}": agrees for name, agrees in match.agreement.items()}
     if number > 0:  # the first turn always matches
         noted["matched_later"] = matched
-    if match.candidate:
-        noted["took_candidate"] = normalise(turn.action) == normalise(match.candidate)
+    if match.candidates:
+        noted["took_candidate"] = normalise(turn.action) in map(normalise, match.candidates)
     return {name: float(value) for name, value in noted.items()}
 
 

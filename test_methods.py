@@ -18,7 +18,7 @@ import sdar
 import smrc_sd
 import uniopsd
 from common import MiniBatch, Scores
-from envs import Observation
+from envs import Observation, Reference
 from graphopd import Footprint, stationary_distribution
 from tests.helpers import batch_from_rows, load_cases, make_episode, make_turn, scores_of, whole
 from worlds import InputError
@@ -143,11 +143,11 @@ def graph_loss(episodes, divergences, step_kls, settings):
 @pytest.mark.cases
 @each(GRAPH["cases"])
 def test_graphopd_cases(case):
-    if case["env"] not in graphopd.FOOTPRINTS:
-        pytest.skip(f"there is no {case['env']} environment")
-    settings = graphopd.Settings(env=case["env"], kl_estimator="k1", **GRAPH["settings"])
+    env = {"search": "searchqa", "generic": "own.py:Own"}.get(case["env"], case["env"])
+    settings = graphopd.Settings(env=env, kl_estimator="k1", **GRAPH["settings"])
     steps = [(step["action"], step["observation"]) for step in case["steps"]]
-    footprints = graphopd.FOOTPRINTS[case["env"]](case["task"], case["initial_observation"], steps)
+    extract = graphopd.FOOTPRINTS.get(env, graphopd.word_footprints)
+    footprints = extract(case["task"], case["initial_observation"], steps)
     episode = make_episode((make_turn(action=a, answer=o) for a, o in steps), task=case["task"])
     episode.turns[0].observation = Observation(case["initial_observation"])
     structure = graphopd.structural_credit(episode, settings)
@@ -332,12 +332,14 @@ def test_a_snapshot_that_could_never_differ_is_refused():
 @pytest.mark.cases
 @each([c | {"env": env} for env, cs in load_cases("smrc_sd").items() if env != "about" for c in cs])
 def test_smrc_sd_cases(case):
-    if case["env"] not in smrc_sd.MATCHERS:
-        pytest.skip(f"there is no {case['env']} environment")
-    steps = [(step["action"], step["observation"]) for step in case["history"]]
-    matcher = smrc_sd.MATCHERS[case["env"]]
-    match = matcher(case["reference"], case["first_observation"], steps, case["admissible"])
-    assert_matches(vars(match) | {"matched": match.position is not None}, case["expected"])
+    texts = [case["first_observation"], *(step["observation"] for step in case["history"])]
+    now = Observation(texts.pop(), tuple(case["admissible"]), state=case.get("state", {}))
+    reference = Reference(case["reference"], target=case.get("target", {}))
+    actions = [step["action"] for step in case["history"]]
+    match = smrc_sd.MATCHERS[case["env"]](reference, [*map(Observation, texts), now], actions)
+    candidate = match.candidates[0] if len(match.candidates) == 1 else None
+    got = vars(match) | {"matched": match.position is not None, "candidate": candidate}
+    assert_matches(got, case["expected"])
 
 
 def test_the_derivative_of_smrc_sds_term_is_the_reverse_kl_policy_gradient():
@@ -371,8 +373,9 @@ def stray():
     actions = [PATH[0], "go to bed 1", "look", PATH[0], PATH[1]]
     episode = make_episode(make_turn(action=action, answer="Done.") for action in actions)
     for turn in episode.turns:
-        turn.observation = Observation("You are in the middle of a room.", tuple(PATH))
-    episode.reference_path = PATH
+        turn.observation = Observation("You are in the middle of a room.", tuple(actions))
+        turn.outcome = Observation("Done.", tuple(actions))
+    episode.reference = Reference(PATH)
     return episode
 
 
@@ -407,12 +410,12 @@ def test_the_random_control_distils_as_many_turns_but_any():
 
 def test_a_task_without_a_path_borrows_its_shortest_win_or_gets_no_teacher():
     long, short = stray(), stray()
-    long.reference_path = short.reference_path = None
+    long.reference = short.reference = None
     assert not any(told([long, short], routing="all"))
     short.turns[1:4] = [make_turn(action="fly", answer="Nothing happens.")]
     for episode in (long, short):
         episode.turns[-1].outcome = Observation("Done.", reward=10, won=True)
-    assert smrc_sd.path_for(long, [long, short]) == PATH
+    assert smrc_sd.reference_for(long, [long, short]).actions == PATH
 
 
 # UniOPSD

@@ -80,18 +80,19 @@ class Settings(SharedSettings):
 
 def peer_actions(group: list[Episode], settings: Settings) -> list[str]:
     peer = next((e for e in group if e.reward >= settings.success_threshold), None)
-    entries = [action_in(turn.reply, settings.hide_answer) for turn in peer.turns] if peer else []
+    entries = [action_in(turn, settings.hide_answer) for turn in peer.turns] if peer else []
     return [entry for entry in entries if entry][-settings.peer_max_actions :]  # [-0:] is all
 
 
-def action_in(reply: str, hide_answer: bool) -> str:
-    if actions := re.findall("<action>(.*?)</action>", reply, re.DOTALL):
+def action_in(turn: Turn, hide_answer: bool) -> str:
+    if actions := re.findall("<action>(.*?)</action>", turn.reply, re.DOTALL):
         return actions[-1].strip()
     tags = "search" if hide_answer else "search|answer"
-    if calls := re.findall(rf"<({tags})>(.*?)</\1>", reply, re.DOTALL):
+    if calls := re.findall(rf"<({tags})>(.*?)</\1>", turn.reply, re.DOTALL):
         tag, content = calls[-1]
         return f"<{tag}>{content.strip()}</{tag}>"
-    return ""
+    hidden = hide_answer and turn.action.startswith("<answer>")
+    return turn.action if turn.valid and not hidden else ""  # ours: any other form of reply
 
 
 # Step 2. The hindsight context, for every turn of the group's losses.

@@ -9,6 +9,7 @@ from pathlib import Path
 import tyro
 
 from console import wilson_interval
+from envs import Observation, Reference
 from smrc_sd import match_alfworld
 from worlds.alfworld.games import Game, read_split
 from worlds.alfworld.solver import reference_path
@@ -28,17 +29,18 @@ def matched_states(game: Game, slip: float, turns: int, rng: random.Random) -> l
     """Play one episode. For each matched state that it reached by leaving the path: the commands
     so far, then the candidate and the rest of the path."""
     path, twin = reference_path(game) or [], Twin(game)
-    start, steps, found = twin.text, list[tuple[str, str]](), []
-    while len(steps) < turns and not twin.won:
-        played = [command for command, _ in steps]
-        match = match_alfworld(path, start, steps, twin.admissible)
+    seen, played, found = [Observation(twin.text, tuple(twin.admissible))], list[str](), []
+    while len(played) < turns and not twin.won:
+        match = match_alfworld(Reference(path), seen, played)
         if match.position is not None and played != path[: len(played)]:
             found.append(played + path[match.position :])
-        command = match.candidate or rng.choice(path)  # astray: try a step of the path, blindly
+        # Astray, it tries a step of the path blindly.
+        command = match.candidates[0] if match.candidates else rng.choice(path)
         if rng.random() < slip:
             command = rng.choice(twin.admissible)
         twin.step(command)
-        steps.append((command, twin.text))
+        played.append(command)
+        seen.append(Observation(twin.text, tuple(twin.admissible)))
     return found
 
 

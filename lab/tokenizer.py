@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+_MAX_PIECES = 4000
 _SPECIAL = ["<|im_start|>", "<|im_end|>"]
 _CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -16,11 +17,14 @@ _CHAT_TEMPLATE = (
 )
 
 
-def build_tokenizer(texts: Iterable[str], words: Iterable[str]) -> PreTrainedTokenizerFast:
-    """Each of `words`, with its number if it has one, is a token, and so is each stretch of a
-    line between them that `texts` hold. Any other text falls back to bytes."""
-    names = "|".join(sorted(map(re.escape, words), key=lambda word: (-len(word), word)))
-    boundary = Regex(rf"(?:\n-)? ?\b(?:{names})\b(?: \d+)?|(?:</?(?:think|action)>)+|\n\d+\.")
+def any_of(words: Iterable[str]) -> str:
+    return "|".join(sorted(map(re.escape, words), key=lambda word: (-len(word), word)))
+
+
+def build_tokenizer(texts: Iterable[str], varying: str) -> PreTrainedTokenizerFast:
+    """Each match of the pattern `varying` is a token, and so is each stretch of a line between
+    them that `texts` hold more than once. Any other text falls back to bytes."""
+    boundary = Regex(rf"{varying}|\n\d+\.")
     splitter = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(r"\n[^\n]*"), "isolated"),
@@ -29,7 +33,7 @@ def build_tokenizer(texts: Iterable[str], words: Iterable[str]) -> PreTrainedTok
         ]
     )
     counts = Counter(piece for text in texts for piece, _ in splitter.pre_tokenize_str(text))
-    pieces = {piece for piece, count in counts.items() if count > 1}
+    pieces = {piece for piece, count in counts.most_common(_MAX_PIECES) if count > 1}
     pieces |= set(pre_tokenizers.ByteLevel.alphabet())
     # With equal scores, a unigram model spells a text in the fewest tokens.
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in [*_SPECIAL, *sorted(pieces)]]))

@@ -1,6 +1,8 @@
-"""Build the tiny model from nothing, by imitating the demonstrator on generated training games."""
+"""Build a tiny model from nothing, by imitating a scripted player on training tasks."""
 
 import random
+import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -12,50 +14,47 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from chat import Chat
 from common import Policy, Turn, split_by_length
-from envs import AlfWorld
-from lab.demonstrator import Example, examples
-from lab.tokenizer import build_tokenizer
+from envs import Env
+from lab.demonstrations import Demonstrator, Example
+from lab.tokenizer import any_of, build_tokenizer
 from settings import TINY_MARK, Settings, make_settings
 from worlds import InputError, user_path
-from worlds.alfworld.generator import FIXTURES, FURNITURE, OBJECTS
-from worlds.alfworld.room import TASK_TYPES
 
+STEPS = {"alfworld": 3000, "webshop": 1500, "searchqa": 2000, "python": 1500}
+_OWN_STEPS = 600
 _TURNS_PER_STEP = 32
-_WORDS = [  # what a prompt or a reply can differ in; the text between them is fixed
-    *(name.lower() for name in [*OBJECTS, *FURNITURE, *FIXTURES.values(), "DeskLamp"]),
-    *TASK_TYPES,
-    *("hot", "absent", "here", "held", "ready", "wrong"),
-    *("go to", "take", "move", "open", "close", "use"),
-]
 
 
-def warmstart(env: str = "alfworld", out: str = "", steps: int = 3000, seed: int = 0) -> None:
-    """Rebuild the tiny model. Train from it with --model OUT.
+def warmstart(
+    env: str = "alfworld", out: str = "", steps: int | None = None, seed: int = 0
+) -> None:
+    """Make a tiny model. Train from it with --model OUT.
 
     Args:
-        env: the environment.
+        env: a built-in environment, or your own as FILE.py:Class, which needs reference paths.
         out: a new folder for the model; by default runs/tiny-ENV.
-        steps: optimiser steps, of 32 turns each.
+        steps: optimiser steps, of 32 turns each; by default as for the shipped model, or 600.
         seed: of the weights and the demonstrations.
     """
-    folder = user_path(out or f"runs/tiny-{env}")
-    if env != "alfworld":
-        raise InputError(f"--env must be alfworld, not {env}.")
+    settings = make_settings(Settings, env=env, learning_rate=2e-3, kl_coef=0, dtype="float32")
+    folder = user_path(out or f"runs/tiny-{env.rpartition(':')[2]}")
+    steps = STEPS.get(env, _OWN_STEPS) if steps is None else steps
     if steps < 1 or seed < 0:
         raise InputError("--steps must be above 0, and --seed not negative.")
     if folder.is_file() or any(folder.glob("*")):
         raise InputError(f"{folder} is not an empty folder. Choose another --out.")
+    demonstrator = Demonstrator(settings)
+    world = demonstrator.env
+    stream = _shuffled(demonstrator.examples(random.Random(seed)), random.Random(seed))
+    sample = list(islice(stream, 20_000 if env in STEPS else 5000))
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error}. Choose another --out.") from error
 
     torch.manual_seed(seed)
-    settings = make_settings(Settings, learning_rate=2e-3, kl_coef=0, dtype="float32")
-    world = AlfWorld()
-    stream = _shuffled(examples(world, settings.history, random.Random(seed)), random.Random(seed))
-    texts = [text for example in islice(stream, 20_000) for text in _texts(world, example)]
-    tokenizer = build_tokenizer(texts, _WORDS)
+    texts = [text for example in sample for text in _texts(world, example)]
+    tokenizer = build_tokenizer(texts, demonstrator.varying or _varying_words(sample))
     policy = Policy(_new_model(tokenizer), tokenizer, settings)
     schedule = transformers.get_linear_schedule_with_warmup(policy.optimizer, steps // 20, steps)
 
@@ -73,17 +72,26 @@ def warmstart(env: str = "alfworld", out: str = "", steps: int = 3000, seed: int
 
     transformers.logging.disable_progress_bar()
     policy.model.generation_config = policy.own_generation_config
-    policy.model.to(torch.bfloat16).save_pretrained(
-        folder
-    )  # half the file; training widens it again
+    policy.model.to(torch.bfloat16)  # half the file; training widens it again
+    policy.model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     print(f"Saved {policy.model.num_parameters():,} parameters in {folder}")
+    longest = 1 + max(len(policy.chat.encode(example.reply)) for example in sample)
+    room = f" --max-new-tokens {longest}" if longest > settings.max_new_tokens else ""
+    print(f"Train it with: python graphopd.py --env {env} --model {folder}{room}")
 
 
 def _shuffled(stream: Iterator[Example], rng: random.Random) -> Iterator[Example]:
     """So that a step's turns come from many episodes."""
     while pool := list(islice(stream, 4096)):
         yield from rng.sample(pool, len(pool))
+
+
+def _varying_words(sample: list[Example]) -> str:
+    """For a user's environment: the commonest words of its tasks, observations and actions."""
+    texts = (text for x in sample for text in (x.task.text, x.now.text, x.reply, *x.now.admissible))
+    counts = Counter(word for text in texts for word in re.findall(r"\w+", text))
+    return rf" ?\b(?:{any_of(word for word, _ in counts.most_common(2000))})\b"
 
 
 def _new_model(tokenizer: Any) -> Any:
@@ -102,7 +110,7 @@ def _new_model(tokenizer: Any) -> Any:
     return Qwen3ForCausalLM(config)
 
 
-def _texts(world: AlfWorld, example: Example) -> list[str]:
+def _texts(world: Env, example: Example) -> list[str]:
     """The stretches that the tokenizer meets between the chat template's special tokens."""
     situation = world.describe(example.task, example.history, example.now)
     inside = f"{example.privileged}\n" if example.inside else ""
@@ -110,7 +118,7 @@ def _texts(world: AlfWorld, example: Example) -> list[str]:
     return [before, f"user\n{situation}\n{inside}{world.instruction}", "assistant\n", example.reply]
 
 
-def _turn(world: AlfWorld, chat: Chat, example: Example) -> Turn:
+def _turn(world: Env, chat: Chat, example: Example) -> Turn:
     prompt = chat.prompt(world, example.task, example.history, example.now, limit=2048)
     prompt = chat.with_privileged(prompt, example.privileged, example.inside)
     reply_ids = chat.encode(example.reply) + chat.end_ids[:1]

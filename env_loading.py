@@ -1,0 +1,200 @@
+"""Build the environment that the settings name. A user's own is checked against the interface."""
+
+import copy
+import importlib.machinery
+import importlib.util
+import inspect
+import json
+import math
+import numbers
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from envs import AlfWorld, Env, Observation, PythonTool, Reference, SearchQA, Task, WebShop
+from settings import Settings
+from worlds import InputError, user_path
+from worlds.python.interpreter import Limits
+
+
+def make_env(settings: Settings) -> Env:
+    data = settings.data
+    if settings.env == "alfworld":
+        return AlfWorld(data, settings.engine)
+    settings.require("engine", settings.engine == "builtin", "builtin without --env alfworld")
+    if settings.env == "webshop":
+        return WebShop(data, settings.goals, settings.split_by)
+    if settings.env == "searchqa":
+        return SearchQA(data, settings.retriever, settings.max_turns)
+    if settings.env == "python":
+        seconds, megabytes = settings.tool_seconds, settings.tool_megabytes
+        return PythonTool(data, Limits(seconds, megabytes, settings.max_turns, settings.sandbox))
+    return Checked(_own_class(settings.env), data)
+
+
+def _own_class(name: str) -> type[Env]:
+    file, _, class_name = name.rpartition(":")
+    path = user_path(file).resolve()
+    if not path.is_file():
+        raise InputError(f"--env: there is no file {path}.")
+    loader = importlib.machinery.SourceFileLoader(f"_own_env_{path.stem}", str(path))
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
+    module.__file__, sys.modules[loader.name] = str(path), module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the modules beside it
+    try:
+        loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"--env: importing {path} {_raised(error, str(path))}.") from error
+    found = getattr(module, class_name, None)
+    if not (isinstance(found, type) and issubclass(found, Env)):
+        raise InputError(f"--env: {path} has no class {class_name} that derives from envs.Env.")
+    for method in ("tasks", "reset", "step"):
+        if getattr(found, method) is getattr(Env, method):
+            raise InputError(f"{class_name}.{method}() is missing. See docs/your-environment.md.")
+    return found
+
+
+def _raised(error: Exception, file: str) -> str:
+    lines = [at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == file]
+    line = f" in line {lines[-1]}" if lines else ""
+    return f"raised {type(error).__name__}{line}: {error}"
+
+
+class Checked(Env):
+    """A user's environment. Whatever breaks the interface is reported with the method at fault."""
+
+    def __init__(self, cls: type[Env], data: str) -> None:
+        self._class, self._task_id = cls, ""
+        self._tasks: dict[str, list[Task]] = {}
+        self._env = self._guard("__init__", cls, **({} if data == "generated" else {"data": data}))
+        self.role, self.instruction = self._env.role, self._env.instruction
+        self.threads = self._env.threads
+        if not (_texts([self.role, self.instruction]) and isinstance(self.threads, int)):
+            raise InputError(f"{cls.__name__}: role and instruction must be text, threads an int.")
+
+    def __copy__(self) -> "Checked":
+        twin = object.__new__(Checked)
+        vars(twin).update(vars(self), _env=self._guard("__copy__", copy.copy, self._env))
+        return twin
+
+    def tasks(self, split: str) -> list[Task]:
+        self._task_id = ""
+        tasks = self._call("tasks", split)
+        listed = isinstance(tasks, list | tuple) and all(isinstance(x, Task) for x in tasks)
+        self._require("tasks", listed and tasks, f"return a list of Tasks for {split!r}", tasks)
+        for task in tasks:
+            fields = [task.id, task.text, task.type, task.digest]
+            self._require("tasks", _texts(fields), "give each Task text in every field", task)
+        self._tasks[split] = sorted(tasks, key=lambda task: task.id)
+        ((name, count),) = Counter(t.id for ts in self._tasks.values() for t in ts).most_common(1)
+        self._require("tasks", count == 1, "never repeat an id, in one split or in two", name)
+        self._check_independence(tasks[0], tasks[-1])
+        return self._tasks[split]
+
+    def reset(self, task: Task) -> Observation:
+        self._task_id = task.id
+        return self._observe("reset", task)
+
+    def step(self, action: str) -> Observation:
+        spelt = (each for each in self._admissible if each.lower() == action)  # parse() lower-cases
+        return self._observe("step", action if action in self._admissible else next(spelt, action))
+
+    def close(self) -> None:
+        self._call("close")
+
+    def reference_path(self, task: Task) -> list[str] | None:
+        self._task_id = task.id
+        path = self._call("reference_path", task)
+        self._require("reference_path", _texts(path or []), "return a list of texts", path)
+        return list(path) if path else None
+
+    def reference(self, task: Task) -> Reference | None:
+        found = super().reference(task)
+        ends = [seen.won or seen.done for seen in found.observations] if found else []
+        wins = found is None or (found.observations[-1].won and not any(ends[:-1]))
+        self._require("reference_path", wins, "win with its last action", found and found.actions)
+        return found
+
+    def skills(self, task: Task) -> str:
+        return self._text("skills", task)
+
+    def describe(self, task: Task, history: Sequence[tuple[str, str]], now: Observation) -> str:
+        return self._text("describe", task, history, now)
+
+    def parse(self, reply: str, prefill: str = "") -> tuple[str, bool]:
+        self._task_id = ""
+        parsed = self._call("parse", reply, prefill)
+        is_pair = isinstance(parsed, tuple) and len(parsed) == 2 and isinstance(parsed[0], str)
+        self._require("parse", is_pair, "return the action and whether it is valid", parsed)
+        return parsed[0], bool(parsed[1])
+
+    def _text(self, method: str, task: Task, *more: Any) -> str:
+        self._task_id = task.id
+        text = self._call(method, task, *more)
+        self._require(method, isinstance(text, str), "return text", text)
+        return text
+
+    def _observe(self, method: str, argument: Any) -> Observation:
+        seen = self._call(method, argument)
+        self._require(method, isinstance(seen, Observation), "return an Observation", seen)
+        self._require(method, isinstance(seen.text, str), "give its Observation text", seen.text)
+        self._require(method, _texts(seen.admissible), "list admissible texts", seen.admissible)
+        for number in (seen.reward, 0 if seen.score is None else seen.score):
+            finite = isinstance(number, numbers.Real) and math.isfinite(number)
+            self._require(method, finite, "give a finite number as reward or score", number)
+        self._admissible = tuple(seen.admissible)
+        return replace(  # plain values, since episodes are logged as JSON
+            seen,
+            admissible=self._admissible,
+            reward=float(seen.reward),
+            won=bool(seen.won),
+            done=bool(seen.done),
+            score=None if seen.score is None else float(seen.score),
+            state=json.loads(self._guard(method, json.dumps, seen.state)),
+        )
+
+    def _check_independence(self, task: Task, other: Task) -> None:
+        """Episodes are played side by side on shallow copies, so one must not disturb another."""
+        worlds = alone, disturbed, neighbour = [copy.copy(self) for _ in range(3)]
+        try:
+            first = alone.reset(task)
+            action = (self.reference_path(task) or first.admissible or [""])[0]
+            expected = [first, alone.step(action)]
+            seen = [disturbed.reset(task)]
+            neighbour.reset(other)
+            neighbour.step(action)
+            seen.append(disturbed.step(action))
+        finally:
+            for world in worlds:
+                world.close()
+        if seen != expected:
+            raise InputError(
+                f"{self._class.__name__}.reset() and step() gave different observations for the "
+                f"task {task.id} and the same actions. Seed any randomness from the task, and let "
+                "reset() create new lists and dictionaries, since episodes share the old ones."
+            )
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return self._guard(method, getattr(self._env, method), *arguments)
+
+    def _guard(self, method: str, function: Callable, *arguments: Any, **named: Any) -> Any:
+        try:
+            return function(*arguments, **named)
+        except Exception as error:
+            raise self._fault(method, _raised(error, inspect.getfile(self._class))) from error
+
+    def _require(self, method: str, holds: Any, rule: str, value: Any) -> None:
+        if not holds:
+            raise self._fault(method, f"must {rule}, but gave {repr(value)[:80]}")
+
+    def _fault(self, method: str, what: str) -> InputError:
+        task = f" (task {self._task_id})" if self._task_id else ""
+        return InputError(f"{self._class.__name__}.{method}() {what}{task}.")
+
+
+def _texts(values: Any) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(value, str) for value in values)

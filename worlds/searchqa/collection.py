@@ -1,0 +1,78 @@
+"""A set of questions with the retriever that serves them, and their reference paths."""
+
+import re
+from collections.abc import Iterable
+
+from worlds import InputError, hub, user_path
+from worlds.searchqa import generator, retrievers
+from worlds.searchqa.questions import (
+    Passage,
+    Question,
+    own_passages,
+    question_files,
+    read_questions,
+)
+from worlds.searchqa.retrievers import Embedded, Remote
+from worlds.searchqa.rules import mentions, normalise
+from worlds.tables import data_files, held_out
+
+_OFFICIAL = "PeterJinGo/nq_hotpotqa_train", ["train.parquet", "test.parquet"]
+
+
+def load(data: str, url: str) -> tuple[dict[str, list[Question]], Embedded | Remote]:
+    """The questions by split, and their retriever. `data` is "generated", "official" or a folder.
+    With a `url`, no corpus is read."""
+    remote = Remote(url) if url else None
+    if data == "generated":
+        splits, corpus = generator.generate()
+        return held_out(splits), remote or Embedded(corpus)
+    if data == "official" and not remote:
+        raise InputError(f"the official corpus has 21 million passages. {retrievers.USE_A_SERVER}")
+    paths = hub.fetch(*_OFFICIAL) if data == "official" else data_files(user_path(data))
+    files = question_files(paths)
+    corpora = [path for path in paths if path.stem.lower() in ("corpus", "wiki-18")]
+    if len(corpora) > 1 and not remote:
+        raise InputError(f"--data: there are two corpora, {corpora[0]} and {corpora[1]}. Keep one.")
+    passages: Iterable[Passage] = ()
+    if corpora and not remote:
+        passages = retrievers.read_corpus(corpora[0])
+    elif not remote:
+        retrievers.check_size([path for of_split in files.values() for path in of_split])
+
+    splits, carried = {}, dict[Passage, None]()
+    for split, of_split in files.items():
+        for question, row in (pair for path in of_split for pair in read_questions(path)):
+            splits.setdefault(split, []).append(question)
+            if not (remote or corpora):
+                carried |= dict.fromkeys(own_passages(row))
+    if not (remote or corpora or carried):
+        raise InputError(
+            f"--data: {data} has no corpus.jsonl, and its questions carry no paragraphs. Add the "
+            "corpus, or give --retriever the URL of a server."
+        )
+    return held_out(splits), remote or Embedded(carried or passages)
+
+
+def reference_queries(question: Question, retriever: Embedded | Remote, most: int) -> list[str]:
+    """Ours: search the question, then each supporting title that has been named but not shown.
+    A title that nothing has named would leak the answer. Empty if that does not find the answer."""
+    queries, shown = [question.text], retriever.search(question.text)
+
+    def supporting(title: str) -> list[Passage]:
+        ids = question.supporting_ids if isinstance(retriever, Embedded) else []
+        return [p for p in shown if p.title == title and (not ids or p.id in ids)]
+
+    while len(queries) < most:
+        missing = [title for title in question.supporting_titles if not supporting(title)]
+        names = [re.sub(r"\s*\([^()]*\)$", "", title) for title in missing]
+        known = [question.text, *(passage.contents for passage in shown)]
+        named = [name for name in names if any(mentions(text, [name]) for text in known)]
+        if not (untried := [name for name in named if name not in queries]):
+            break
+        queries.append(untried[0])
+        shown = shown + retriever.search(untried[0])
+
+    support = [supporting(title) for title in question.supporting_titles] or [shown]
+    answered = any(mentions(p.contents, question.answers) for found in support for p in found)
+    yes_or_no = question.supporting_titles and normalise(question.answers[0]) in ("yes", "no")
+    return queries if most > 0 and all(support) and (answered or yes_or_no) else []

@@ -1,0 +1,97 @@
+"""Questions and passages, from the layouts of FlashRAG, Search-R1, SDAR and HotpotQA."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from worlds import InputError
+from worlds.tables import Row, data_set_of, read_rows, split_of
+
+_ANSWERS = ("golden_answers", "env_kwargs.ground_truth.target", "reward_model.ground_truth.target")
+
+
+@dataclass(frozen=True)
+class Passage:
+    contents: str  # the title in double quotes, a newline, the text
+    id: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.contents.partition("\n")[0].strip().removeprefix('"').removesuffix('"')
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answers: list[str]
+    source: str  # the data set
+    supporting_titles: list[str]
+    supporting_ids: list[str]  # of passages; without them, all under those titles support it
+
+    @property
+    def id(self) -> str:
+        """From the content, as the files' own ids repeat across data sets or are missing."""
+        digest = hashlib.sha256(repr((self.text, self.answers)).encode()).hexdigest()
+        return f"{self.source}/{digest[:16]}"
+
+
+def question_files(paths: list[Path]) -> dict[str, list[Path]]:
+    """By split. A data set without test questions is tested on its dev ones, as in the papers."""
+    named = [(path, split) for path in paths if (split := split_of(path))]
+    tested = {data_set_of(path) for path, split in named if split == "test"}
+    files: dict[str, list[Path]] = {}
+    for path, split in named:
+        stands_in = split == "validation" and data_set_of(path) not in tested
+        files.setdefault("test" if stands_in else split, []).append(path)
+    if not files:
+        raise InputError(
+            "--data: no file of questions has train, dev or test in its name, as in test.jsonl."
+        )
+    return files
+
+
+def parse_question(row: Row, data_set: str) -> Question:
+    text = row.text("question", "env_kwargs.question")
+    answers = row.texts(*_ANSWERS, "answers", "answer")
+    if not any(answer.strip() for answer in answers):
+        raise row.error('it has no "golden_answers"')
+    if row.where.partition(", line")[0].lower().endswith((".csv", ".tsv")) and answers[0][0] == "[":
+        raise row.error("a CSV cell holds one answer, and a list of them needs JSON lines")
+    source = "".join(row.texts("data_source", "env_kwargs.data_source")).strip().lower()
+    facts = _pairs(row, "supporting_facts", "sent_id")
+    titles = row.texts("metadata.supporting_titles") or [title for title, _ in facts]
+    ids = row.texts("metadata.supporting_ids")
+    return Question(text, answers, source or data_set, list(dict.fromkeys(titles)), ids)
+
+
+def own_passages(row: Row) -> Iterator[Passage]:
+    """The paragraphs that a question carries with it."""
+    for title, sentences in _pairs(row, "context", "sentences", "content"):
+        text = " ".join(Row(row.where, {"context": sentences}).texts("context"))
+        yield Passage(f'"{title}"\n{" ".join(text.split())}')
+
+
+def _pairs(row: Row, name: str, *second: str) -> list[tuple[str, object]]:
+    """HotpotQA's own files hold (title, x) pairs; the copies on the hub hold two columns."""
+    value = row.get(name, f"metadata.{name}") or []
+    if isinstance(value, dict):
+        columns = Row(row.where, value)
+        value = zip(columns.texts("title"), columns.get(*second) or [], strict=True)
+    try:
+        return [(row.as_text(title, name), x) for title, x in value]
+    except (TypeError, ValueError):
+        raise row.error(f'its "{name}" does not pair each title with its {second[0]}') from None
+
+
+def read_questions(path: Path) -> Iterator[tuple[Question, Row]]:
+    data_set = data_set_of(path)
+    return ((parse_question(row, data_set), row) for row in read_rows(path))
+
+
+def parse_passage(row: Row) -> Passage:
+    if row.get("contents") is None and row.get("text"):
+        contents = f'"{"".join(row.texts("title"))}"\n{row.text("text")}'
+    else:
+        contents = row.text("contents")
+    return Passage(contents, "".join(row.texts("id")))
