@@ -94,8 +94,9 @@ def calculate(play: Play, knows: Knowledge, rng: random.Random) -> tuple[str, st
 
 
 def follow_path(play: Play, knows: Knowledge, rng: random.Random) -> tuple[str, str]:
-    """For a user's environment: the path's next action. Astray, and now and then, any action."""
-    match = smrc_sd.match_history(play.reference, play.seen, play.actions)
-    if match.candidates and not _slips(0.5, knows, rng):
-        return "", match.candidates[0]
-    return "", rng.choice(play.seen[-1].admissible or play.reference.actions)
+    """For a user's environment. It skips the path's second step and, astray, acts at random."""
+    path = play.reference.actions
+    position = smrc_sd.match_history(play.reference, play.seen, play.actions).position
+    if position == min(1, len(path) - 1) and _slips(0.55, knows, rng):
+        position = position + 1 if position + 1 < len(path) else None
+    return "", rng.choice(play.seen[-1].admissible or path) if position is None else path[position]

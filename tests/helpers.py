@@ -6,10 +6,16 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
 
 import common
+import graphopd
+import grpo
+import sdar
+import smrc_sd
+import uniopsd
 from chat import Prompt
 from common import Episode, Policy, Scores, Turn
 from envs import AlfWorld, Observation, Task
@@ -79,10 +85,25 @@ def save_random_model(folder, architecture, dtype=torch.float32, pad_token=None,
 
 SMALL = {"tasks_per_update": 2, "group_size": 3, "max_turns": 3, "max_new_tokens": 6}
 SMALL |= {"minibatch_turns": 6, "updates": 1, "eval_tasks": 2, "device": "cpu"}
+FLAGS = [word for name, x in SMALL.items() for word in (f"--{name.replace('_', '-')}", str(x))]
+SCRIPTS = [grpo, graphopd, sdar, smrc_sd, uniopsd]
 
 
 def small(cls=Settings, **chosen):
     return make_settings(cls, **SMALL | chosen)
+
+
+def train(script, out, **chosen):
+    script.main(small(script.Settings, out=str(out), **chosen))
+    return load_file(out / "model" / "model.safetensors")
+
+
+def distance(weights, others):
+    return max((weights[name] - others[name].float()).abs().max().item() for name in weights)
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def load_policy(settings):
@@ -182,6 +203,20 @@ def write_games(folder, count=6):
             path.write_text(json.dumps(content | {"solvable": True}, indent=1))
             paths.append(path)
     return paths
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def play(env, task, actions):
+    """The first observation, and the reply to each action."""
+    try:
+        return [env.reset(task), *map(env.step, actions)]
+    finally:
+        env.close()
 
 
 def read_log(folder, name="metrics.jsonl"):

@@ -24,27 +24,12 @@ from envs import Task
 from lab.warmstart import warmstart
 from loading import TINY_MODELS
 from settings import make_settings, parse_settings
-from tests.helpers import ROOT, SMALL, read_log, small, write_games
+from tests.helpers import FLAGS, ROOT, SCRIPTS, distance, read_log, small, train, write_games
 from worlds import InputError
 
-SCRIPTS = [grpo, graphopd, sdar, smrc_sd, uniopsd]
 # Large enough for the tiny model to win some episodes and lose others.
 LEARNS = {"max_turns": 9, "max_new_tokens": 16, "group_size": 4, "tasks_per_update": 6}
 LEARNS |= {"minibatch_turns": 48}
-FLAGS = [word for name, x in SMALL.items() for word in (f"--{name.replace('_', '-')}", str(x))]
-
-
-def train(script, out, **chosen):
-    script.main(small(script.Settings, out=str(out), **chosen))
-    return load_file(out / "model" / "model.safetensors")
-
-
-def distance(weights, others):
-    return max((weights[name] - others[name].float()).abs().max().item() for name in weights)
-
-
-def files_in(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_the_command_line_trains_prints_and_saves(tmp_path):
@@ -248,23 +233,6 @@ def test_a_skipped_step_is_announced(tmp_path, capsys, monkeypatch):
     assert "skipped for a non-finite gradient" in capsys.readouterr().out
     assert distance(weights, load_file(TINY_MODELS / "alfworld/model.safetensors")) == 0
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
-
-
-@pytest.fixture
-def refusal(monkeypatch, capsys, tmp_path):
-    """Runs a script in tmp_path, expects exit status 2 with no file changed, returns stderr."""
-
-    def run(*flags, script=graphopd):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["script.py", *FLAGS, *map(str, flags)])
-        before = files_in(tmp_path), sorted(tmp_path.iterdir())
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            experiment.launch(script.main, script.Settings)
-        assert stop.value.code == 2 and (files_in(tmp_path), sorted(tmp_path.iterdir())) == before
-        return capsys.readouterr().err
-
-    return run
 
 
 @pytest.mark.parametrize(

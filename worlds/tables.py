@@ -73,14 +73,18 @@ def fold(name: str) -> str:
 
 
 def data_files(folder: Path) -> list[Path]:
-    """The folder's tables or, if it has none, those of its subfolders."""
+    """The folder's tables. If it has none but a corpus, those of its subfolders too."""
     if not folder.is_dir():
         raise InputError(f"--data: {folder} is not a folder. Name the folder that holds the files.")
-    for pattern in ("[!.]*", "[!.]*/[!.]*"):
-        paths = sorted(path for path in folder.glob(pattern) if path.is_file())
-        if tables := [path for path in paths if path.suffix.lower() in _SUFFIXES]:
-            return tables
-    return []
+    own, below = (
+        sorted(p for p in folder.glob(pattern) if p.suffix.lower() in _SUFFIXES and p.is_file())
+        for pattern in ("[!.]*", "[!.]*/[!.]*")
+    )
+    return own + below if all(map(is_corpus, own)) else own
+
+
+def is_corpus(path: Path) -> bool:
+    return path.stem.lower() in ("corpus", "wiki-18")
 
 
 def split_of(path: Path) -> str | None:

@@ -14,7 +14,7 @@ from worlds.searchqa.questions import (
 )
 from worlds.searchqa.retrievers import Embedded, Remote
 from worlds.searchqa.rules import mentions, normalise
-from worlds.tables import data_files, held_out
+from worlds.tables import data_files, held_out, is_corpus
 
 _OFFICIAL = "PeterJinGo/nq_hotpotqa_train", ["train.parquet", "test.parquet"]
 
@@ -30,7 +30,7 @@ def load(data: str, url: str) -> tuple[dict[str, list[Question]], Embedded | Rem
         raise InputError(f"the official corpus has 21 million passages. {retrievers.USE_A_SERVER}")
     paths = hub.fetch(*_OFFICIAL) if data == "official" else data_files(user_path(data))
     files = question_files(paths)
-    corpora = [path for path in paths if path.stem.lower() in ("corpus", "wiki-18")]
+    corpora = list(filter(is_corpus, paths))
     if len(corpora) > 1 and not remote:
         raise InputError(f"--data: there are two corpora, {corpora[0]} and {corpora[1]}. Keep one.")
     passages: Iterable[Passage] = ()
@@ -74,5 +74,5 @@ def reference_queries(question: Question, retriever: Embedded | Remote, most: in
 
     support = [supporting(title) for title in question.supporting_titles] or [shown]
     answered = any(mentions(p.contents, question.answers) for found in support for p in found)
-    yes_or_no = question.supporting_titles and normalise(question.answers[0]) in ("yes", "no")
+    yes_or_no = question.supporting_titles and {*map(normalise, question.answers)} <= {"yes", "no"}
     return queries if most > 0 and all(support) and (answered or yes_or_no) else []

@@ -75,10 +75,10 @@ def own_passages(row: Row) -> Iterator[Passage]:
 def _pairs(row: Row, name: str, *second: str) -> list[tuple[str, object]]:
     """HotpotQA's own files hold (title, x) pairs; the copies on the hub hold two columns."""
     value = row.get(name, f"metadata.{name}") or []
-    if isinstance(value, dict):
-        columns = Row(row.where, value)
-        value = zip(columns.texts("title"), columns.get(*second) or [], strict=True)
     try:
+        if isinstance(value, dict):
+            columns = Row(row.where, value)
+            value = zip(columns.texts("title"), columns.get(*second) or [], strict=True)
         return [(row.as_text(title, name), x) for title, x in value]
     except (TypeError, ValueError):
         raise row.error(f'its "{name}" does not pair each title with its {second[0]}') from None

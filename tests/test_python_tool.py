@@ -1,0 +1,149 @@
+"""The Python tool: its interpreter's limits, its problem files and its marking."""
+
+import copy
+import csv
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from envs import PythonTool
+from tests.helpers import play, write_rows
+from worlds import InputError
+from worlds.python.interpreter import Interpreter, Limits
+from worlds.python.rules import is_correct, parse_reply
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
+
+
+@pytest.fixture
+def run():
+    interpreter = Interpreter(Limits(seconds=2, megabytes=256))
+    yield interpreter.run
+    interpreter.close()
+
+
+def test_variables_last_through_errors_and_a_closing_expression_is_printed(run):
+    assert run("x = 6\ndef times(n): return x * n") == ""
+    assert run("print('é'); 1 / 0") == "é\nTraceback: ZeroDivisionError: division by zero"
+    for code, error in [("def", "SyntaxError"), ("exit()", "SystemExit"), ("input()", "")]:
+        assert run(code).startswith(f"Traceback: {error}")
+    assert run("import os; os.write(1, b'stray'); times(7)") == "42"
+    assert run("print('\\ud800')") == "?"
+
+
+def test_time_and_output_are_limited(run):
+    assert len(run("x = 1\nfor _ in range(10**5): print('long' * 9)")) < 2100
+    assert "ran too long" in run("while True: pass")
+    assert "NameError" in run("x")
+    assert "ended the interpreter" in run("import os; os._exit(1)")
+    assert run("1 + 1") == "2"
+
+
+@linux
+def test_memory_files_and_processes_are_limited(run):
+    assert "MemoryError" in run("x = bytearray(300 << 20)")
+    assert "File too large" in run("open('big', 'wb').write(bytes(20 << 20))")
+    for code in ("import os; os.fork()", "import subprocess; subprocess.run(['true'])"):
+        assert "may not start processes" in run(code)
+
+
+@linux
+def test_the_folder_and_environment_are_empty_and_nothing_is_left(monkeypatch):
+    monkeypatch.setenv("A_SECRET", "x")
+    interpreter = Interpreter(Limits())
+    assert interpreter.run("import os; os.listdir(), 'A_SECRET' in os.environ") == "([], False)"
+    folder, process = interpreter.run("open('f', 'w'); print(os.getcwd(), os.getpid())").split()
+    assert os.listdir(folder) == ["f"]
+    interpreter.close()
+    assert not Path(folder).exists() and not Path(f"/proc/{process}").exists()
+
+
+@linux
+def test_a_sandbox_command_goes_in_front_and_must_work():
+    env = PythonTool(limits=Limits(sandbox="env 'INSIDE=a box'"))
+    cell = "<python>import os; print(os.environ['INSIDE'])</python>"
+    assert play(env, env.tasks("test")[0], [cell])[1].text == "a box"
+    for command in ("no-such-sandbox", "false", "env 'open"):
+        with pytest.raises(InputError, match="--sandbox"):
+            PythonTool(limits=Limits(sandbox=command))
+
+
+def test_episodes_are_separate_and_repeat_exactly():
+    env = PythonTool()
+    task, other = env.tasks("test")[0], copy.copy(env)
+    env.reset(task)
+    cell = "<python>import random; x = random.random(), hash('a'); x</python>"
+    first = env.step(cell)
+    assert "NameError" in play(other, task, ["<python>x</python>"])[1].text
+    assert play(other, task, [cell])[1] == first == env.step("<python>x</python>")
+    env.close()
+    for task in env.tasks("test")[:20]:
+        *_, printed, end = env.reference(task).observations
+        assert end.won and env.reference_path(task)[-1] == f"<answer>{printed.text}</answer>"
+
+
+@pytest.mark.parametrize(
+    "reply, action, valid",
+    [
+        ("<python>\n  X = 1\n  X\n</python>", "<python>X = 1\nX</python>", True),
+        ("Try:\n```python\nprint(1)\n```", "<python>print(1)</python>", True),
+        ("<python>```python\n1\n```</python>", "<python>1</python>", True),
+        ("<python>1</python><answer>1</answer>", "<python>1</python>", False),
+        ("<ANSWER> 7 </ANSWER>", "<answer>7</answer>", True),
+        (r"\boxed{1}, no, \boxed{\frac{1}{2}}", r"<answer>\frac{1}{2}</answer>", True),
+        ("<python>print(1)", "", False),
+    ],
+)
+def test_parsing(reply, action, valid):
+    assert parse_reply(reply) == (action, valid)
+
+
+@pytest.mark.parametrize(
+    "answer, right, wrong",
+    [
+        (
+            "025",
+            ["25", r"\boxed{25}", "$25$", "25.0", "25."],
+            ["250", "2,5", "25 or 26", "", "1e9"],
+        ),
+        ("-1,200", ["-1200", "−1,200", r"-1{,}200"], ["1200", "-1.200"]),
+        ("0.5", [".5", "1/2", r"\dfrac{1}{2}"], ["1/0", "5", "9" * 5000]),
+        ("B", ["b", "(B)", "B. a gas", r"\boxed{\text{B}}"], ["A", "B or C", "Boron", ""]),
+    ],
+)
+def test_marking(answer, right, wrong):
+    assert all(is_correct(x, answer) for x in right) and not any(
+        is_correct(x, answer) for x in wrong
+    )
+
+
+def test_every_layout_of_problems(tmp_path):
+    solved = {"question": "Half of 2,400?", "answer": "<<2400/2=1200>>1200\n#### 1,200"}
+    write_rows(tmp_path / "gsm8k_train.jsonl", [solved])
+    write_rows(tmp_path / "aime24.jsonl", [{"Problem": "P?", "Answer": "025"}])
+    chat = {"prompt": [{"role": "user", "content": "D?"}], "reward_model": {"ground_truth": 70}}
+    write_rows(tmp_path / "dapo.jsonl", [chat])
+    with (tmp_path / "gpqa_diamond.csv").open("w", newline="", encoding="utf-8-sig") as file:
+        header = ["Question", "Correct Answer", *(f"Incorrect Answer {n}" for n in (1, 2, 3))]
+        csv.writer(file).writerows([header, *([f"Q{n},\nso?", "yes", *"xyz"] for n in range(40))])
+    env = PythonTool(str(tmp_path))
+    assert env.reference(*env.tasks("train")).observations[1].text == "1200.0"
+    letters = []
+    for task in env.tasks("test"):
+        answer = {"aime24": 25, "dapo": 70}.get(task.type) or task.text.partition(". yes")[0][-1]
+        assert play(env, task, [f"<answer>{answer}</answer>"])[1].won and not env.reference(task)
+        letters.append(answer)
+    assert set(letters) == {25, 70, *"ABCD"} and PythonTool(str(tmp_path)).tasks("test")[-1] == task
+
+    write_rows(tmp_path / "math.jsonl", [solved, {"problem": "R?", "answer": r"\sqrt{2}"}])
+    with pytest.raises(InputError, match="math.jsonl, line 2: .* not a number"):
+        PythonTool(str(tmp_path))
+
+
+def test_the_real_problems(real_questions):
+    env = PythonTool(str(real_questions / "math"))
+    assert Counter(t.type for t in env.tasks("test")) == {"gsm8k": 1319, "aime24": 30, "aime25": 30}
+    assert len(env.tasks("train")) == 7473
