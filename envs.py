@@ -4,8 +4,9 @@ import copy
 import random
 import re
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -126,8 +127,13 @@ class Env:
         """Reset or step many episodes."""
         if self.threads == 1:
             return list(map(function, *columns))
-        with ThreadPoolExecutor(self.threads) as pool:
-            return list(pool.map(function, *columns))
+        calls = [_pool(self.threads).submit(function, *row) for row in zip(*columns, strict=True)]
+        wait(calls)  # for all, so that none is still running if one has failed
+        return [call.result() for call in calls]
+
+
+# Threads that last: a sandbox may die with the thread that started it.
+_pool = cache(ThreadPoolExecutor)
 
 
 def _split(splits: dict[str, T], name: str) -> T:

@@ -3,6 +3,7 @@
 import copy
 import csv
 import os
+import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -69,6 +70,17 @@ def test_a_sandbox_command_goes_in_front_and_must_work():
     for command in ("no-such-sandbox", "false", "env 'open"):
         with pytest.raises(InputError, match="--sandbox"):
             PythonTool(limits=Limits(sandbox=command))
+
+
+@linux
+def test_a_sandbox_that_dies_with_its_parent_lasts_the_episode():
+    if not shutil.which("setpriv"):
+        pytest.skip("needs setpriv, from util-linux")
+    env = PythonTool(limits=Limits(sandbox="setpriv --pdeathsig KILL"))
+    env.reset(env.tasks("test")[0])
+    cells = ["<python>x = 7; import time</python>", "<python>time.sleep(0.2); x</python>"]
+    assert [env.map(PythonTool.step, [env], [cell])[0].text for cell in cells] == ["", "7"]
+    env.close()
 
 
 def test_episodes_are_separate_and_repeat_exactly():

@@ -131,7 +131,7 @@ def test_the_real_sample(real_questions):
     assert [hit.id for hit in hits] == ["13209", "23887", "17070"]
     assert len(env.tasks("test")) == 996 and env._retriever.search("") == []
     searches = Counter(len(path) - 1 for path in map(env.reference_path, tasks) if path)
-    assert searches == {1: 3057, 2: 423, 3: 21}
+    assert searches == {1: 3059, 2: 423, 3: 21}
 
 
 TARGET = {"ground_truth": {"target": ["Tarn"]}}
@@ -205,6 +205,7 @@ def test_a_folder_per_data_set_and_no_test_question_in_training(tmp_path):
         ("test", {"question": ["Q?"], "golden_answers": ["a"]}),
         ("test", {"question": "Q?", "answer": "a", "supporting_facts": [1]}),
         ("test", {"question": "Q?", "answer": "a", "supporting_facts": {"title": ["a"]}}),
+        ("test", {"question": "Q?", "golden_answers": "['a', 'b']"}),
         ("corpus", {"id": "2"}),
     ],
 )

@@ -1,6 +1,7 @@
 """Questions and passages, from the layouts of FlashRAG, Search-R1, SDAR and HotpotQA."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,8 +57,8 @@ def parse_question(row: Row, data_set: str) -> Question:
     answers = row.texts(*_ANSWERS, "answers", "answer")
     if not any(answer.strip() for answer in answers):
         raise row.error('it has no "golden_answers"')
-    if row.where.partition(", line")[0].lower().endswith((".csv", ".tsv")) and answers[0][0] == "[":
-        raise row.error("a CSV cell holds one answer, and a list of them needs JSON lines")
+    if re.fullmatch(r"""\[['"].*['"]\]""", answers[0].strip(), re.DOTALL):
+        raise row.error("its answers are a list written as text; use a JSON list, or one answer")
     source = "".join(row.texts("data_source", "env_kwargs.data_source")).strip().lower()
     facts = _pairs(row, "supporting_facts", "sent_id")
     titles = row.texts("metadata.supporting_titles") or [title for title, _ in facts]

@@ -66,6 +66,8 @@ def parse_products(rows: Iterable[Row], notes: dict[str, Row]) -> list[Product]:
         note = notes.get(asin.upper(), Row("", {}))
         if not isinstance(note.fields, dict):
             raise note.error("it is not an object with named fields")
+        if note.get("instruction") and not note.get("instruction_attributes"):
+            raise note.error('it has an instruction, but no "instruction_attributes"')
         if not any(key.strip().lower() == "name" for key in row.fields):
             raise row.error('it has no "name"')
         products[asin] = Product(
