@@ -20,9 +20,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+import memory
+import parallel
 from chat import Chat, Prompt
 from envs import Env, Observation, Reference, Task
+from loading import logits_of, uses_bfloat16
 from settings import Settings
+from stepping import Worlds
 from worlds import InputError
 
 
@@ -71,7 +75,8 @@ class Credit:
 class Scores:
     logprobs: Tensor  # [N] of the sampled tokens
     entropy: Tensor  # [N]
-    distribution: Tensor  # [N, V] log-probabilities of every token
+    # Some of the N positions -> log-probabilities of every token. [N, V] whole can take gigabytes.
+    distribution: Callable[[slice], Tensor]
 
 
 Credits = dict[Turn, Credit]
@@ -90,16 +95,17 @@ class Policy:
         # We must sample from the very distribution that we score, so those are set aside.
         self.own_generation_config = model.generation_config
         model.generation_config = GenerationConfig()
-        fast_gpu = model.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        self.bfloat16 = fast_gpu if settings.dtype == "auto" else settings.dtype == "bfloat16"
+        self.bfloat16 = uses_bfloat16(settings, model.device)
+        self.vocabulary = len(model.get_output_embeddings().weight)
+        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         rate, decay = settings.learning_rate, settings.weight_decay
-        self.optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=True)
+        self.optimizer = torch.optim.AdamW(self.weights, rate, weight_decay=decay, fused=True)
         self.reference: Policy | None = self.frozen() if settings.kl_coef else None
 
     def frozen(self) -> "Policy":
         """A copy whose weights stay as they are now."""
         snapshot = copy.copy(self)
-        snapshot.model = copy.deepcopy(self.model).requires_grad_(False)
+        snapshot.model = memory.frozen_copy(self.model, self.bfloat16)
         return snapshot
 
     @torch.no_grad()
@@ -128,17 +134,26 @@ class Policy:
         # Position i predicts token i + 1, so the last token need not be fed.
         attended = torch.cat([in_prompt, in_reply], dim=1)[:, :-1]  # [B, L]
         with self._autocast():
-            logits = self.model(
+            hidden = self.model.get_decoder()(
                 input_ids=torch.cat([prompts, replies], dim=1)[:, :-1],
                 attention_mask=attended,
                 position_ids=(attended.cumsum(dim=1) - 1).clamp(min=0),
-                logits_to_keep=replies.shape[1],
                 use_cache=False,
-            ).logits[:, -replies.shape[1] :]
-        logits, sampled = logits[in_reply.bool()], replies[in_reply.bool()]  # [N, V], [N]
-        distribution = (logits.float() / self.settings.temperature).log_softmax(dim=-1)
-        logprobs = distribution.gather(-1, sampled[:, None]).squeeze(-1)
-        return Scores(logprobs, -(distribution.exp() * distribution).sum(dim=-1), distribution)
+            ).last_hidden_state[:, -replies.shape[1] :]
+        hidden, sampled = hidden[in_reply.bool()], replies[in_reply.bool()]  # [N, width], [N]
+
+        def distribution(rows: slice) -> Tensor:
+            with self._autocast():
+                logits = logits_of(self.model, hidden[rows])
+            return (logits.float() / self.settings.temperature).log_softmax(dim=-1)
+
+        def logprob_and_entropy(rows: slice) -> Tensor:
+            every = distribution(rows)
+            entropy = -(every.exp() * every).sum(dim=-1, keepdim=True)
+            return torch.cat([every.gather(-1, sampled[rows, None]), entropy], dim=-1)
+
+        both = memory.in_chunks(logprob_and_entropy, len(sampled), self.vocabulary)  # [N, 2]
+        return Scores(both[:, 0], both[:, 1], distribution)
 
     def tell(self, turn: Turn, privileged: str, inside: bool = False) -> Turn:
         """The turn as a teacher sees it: the same reply, after a prompt with privileged text."""
@@ -156,15 +171,19 @@ class Policy:
         With one privileged text per turn, this is a teacher's pass."""
         if privileged is not None:
             turns = [self.tell(*pair, inside) for pair in zip(turns, privileged, strict=True)]
+        return parallel.spread(self._score, turns)
+
+    def _score(self, turns: list[Turn]) -> list[Tensor]:
         scored: dict[Turn, Tensor] = {}
         for part in split_by_length(turns, self.settings.micro_batch):
             logprobs = self.forward(part).logprobs.cpu().split([len(t.reply_ids) for t in part])
-            scored.update(zip(part, logprobs, strict=True))
+            scored.update(zip(part, map(torch.clone, logprobs), strict=True))
         return [scored[turn] for turn in turns]
 
     def step(self) -> Metrics:
         """One optimiser step, unless the gradient is not finite: that would ruin every weight."""
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.max_grad_norm)
+        parallel.sum_gradients(self.weights)
+        norm = torch.nn.utils.clip_grad_norm_(self.weights, self.settings.max_grad_norm)
         finite = bool(norm.isfinite())
         if finite:
             self.optimizer.step()
@@ -173,9 +192,8 @@ class Policy:
 
     def gradient_norm(self, loss: Tensor) -> float:
         """For comparing the terms of a loss. Leaves the accumulated gradient as it is."""
-        weights = list(self.model.parameters())
-        gradients = torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True)
-        return torch.nn.utils.get_total_norm(gradients).item()
+        gradients = torch.autograd.grad(loss, self.weights, retain_graph=True, allow_unused=True)
+        return torch.nn.utils.get_total_norm(x for x in gradients if x is not None).item()
 
     def _pad(self, rows: list[list[int]], side: str) -> tuple[Tensor, Tensor]:
         """Ids and a mask of the real ones. The mask comes from lengths, so no pad id is needed."""
@@ -188,11 +206,15 @@ class Policy:
 
 def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -> list[Episode]:
     """A training batch: a group of episodes per task, with the log-probabilities of every turn."""
-    batch = []
-    for group, task in enumerate(tasks):
-        privileged = env.reference(task), env.skills(task)
-        batch += [Episode(task, group, [], *privileged) for _ in range(settings.group_size)]
-    play(policy, env, batch, settings.temperature, settings)
+    privileged = Worlds(env, settings.env_seconds).privileged(tasks)
+    batch = [
+        Episode(task, group, [], *privileged[group])
+        for group, task in enumerate(tasks)
+        for _ in range(settings.group_size)
+    ]
+    batch = parallel.spread(
+        lambda mine: play(policy, env, mine, settings.temperature, settings), batch
+    )
     turns = turns_of(batch)
     old = policy.score(turns)
     reference = policy.reference.score(turns) if policy.reference else old
@@ -204,34 +226,31 @@ def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
 def evaluate(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -> list[Episode]:
     """Every task exactly once."""
     episodes = [Episode(task, group) for group, task in enumerate(tasks)]
-    play(policy, env, episodes, settings.eval_temperature, settings)
-    return episodes
+    temperature = settings.eval_temperature
+    return parallel.spread(lambda mine: play(policy, env, mine, temperature, settings), episodes)
 
 
 def play(
     policy: Policy, env: Env, episodes: list[Episode], temperature: float, settings: Settings
-) -> None:
+) -> list[Episode]:
     """Fill in the episodes' turns, with one call of generate() per turn of a rollout batch."""
     for start in range(0, len(episodes), settings.rollout_batch):
         playing = episodes[start : start + settings.rollout_batch]
-        worlds = {episode: copy.copy(env) for episode in playing}
-        try:
-            seen = env.map(lambda e, world: world.reset(e.task), playing, worlds.values())
+        with Worlds(env, settings.env_seconds) as worlds:
+            seen = worlds.reset({episode: episode.task for episode in playing})
             while playing:
                 prompts = [_prompt(policy, env, *pair) for pair in zip(playing, seen, strict=True)]
                 sampled = policy.sample(prompts, temperature)
                 replies = [policy.chat.decode(reply_ids) for reply_ids in sampled]
                 parsed = [env.parse(reply, policy.chat.prefill) for reply in replies]
                 actions, valid = zip(*parsed, strict=True)
-                outcomes = env.map(type(env).step, [worlds[e] for e in playing], actions)
+                outcomes = worlds.step(playing, actions)
                 turns = map(Turn, seen, prompts, sampled, replies, actions, valid, outcomes)
                 for episode, turn in zip(playing, turns, strict=True):
                     episode.turns.append(turn)
                 playing = [e for e in playing if not _is_over(e, settings.max_turns)]
                 seen = [episode.turns[-1].outcome for episode in playing]
-        finally:
-            for world in worlds.values():
-                world.close()
+    return episodes
 
 
 def _prompt(policy: Policy, env: Env, episode: Episode, now: Observation) -> Prompt:
@@ -320,7 +339,7 @@ class MicroBatch:
 @dataclass
 class MiniBatch:
     episodes: list[Episode]  # what one optimiser step learns from
-    micro_batches: list[MicroBatch]
+    micro_batches: list[MicroBatch]  # with several processes, this one's share
 
 
 def minibatches(batch: list[Episode], settings: Settings) -> list[MiniBatch]:
@@ -339,7 +358,7 @@ def minibatches(batch: list[Episode], settings: Settings) -> list[MiniBatch]:
             probe = [turns[index] for index in torch.randperm(len(turns))[:size].tolist()]
         parts = [probe, *split_by_length([turn for turn in turns if turn not in probe], size)]
         micro_batches = [MicroBatch(part, token_count, part is probe) for part in parts if part]
-        result.append(MiniBatch(pack, micro_batches))
+        result.append(MiniBatch(pack, parallel.share(micro_batches)))
     return result
 
 

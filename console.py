@@ -9,12 +9,16 @@ from typing import Any
 
 from tqdm import tqdm
 
+import parallel
+
 Record = dict[str, Any]  # a line of one of the run's logs
 _Z = 1.96  # all intervals are 95%
 
 
 def say(text: str) -> None:
     """Print above the progress bar. A model's text cannot steer the terminal or fail to encode."""
+    if parallel.rank():
+        return
     text = "".join(c if c.isprintable() or c == "\n" else " " for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     tqdm.write(text.encode(encoding, "replace").decode(encoding))

@@ -3,10 +3,8 @@
 import copy
 import random
 import re
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -122,18 +120,6 @@ class Env:
         has_chinese = re.search("[\u4e00-\u9fff]", reply)  # the papers penalise it too
         action = block[1] if block else reply.lower()[-self._tail :]
         return action.strip(), bool(block) and has_thought and not has_chinese
-
-    def map(self, function: Callable[..., Observation], *columns: Iterable) -> list[Observation]:
-        """Reset or step many episodes."""
-        if self.threads == 1:
-            return list(map(function, *columns))
-        calls = [_pool(self.threads).submit(function, *row) for row in zip(*columns, strict=True)]
-        wait(calls)  # for all, so that none is still running if one has failed
-        return [call.result() for call in calls]
-
-
-# Threads that last: a sandbox may die with the thread that started it.
-_pool = cache(ThreadPoolExecutor)
 
 
 def _split(splits: dict[str, T], name: str) -> T:

@@ -3,9 +3,12 @@
 import hashlib
 import json
 import math
+import os
 import random
+import signal
 import statistics
 import sys
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -19,10 +22,13 @@ from tqdm import tqdm
 
 import common
 import console
+import estimate
+import loading
+import parallel
+import tracking
 from common import Credits, Episode, Metrics, MicroBatch, Policy
 from env_loading import make_env
 from envs import Task
-from loading import choose_device, load_model
 from runfolder import RunFolder, episode_record, weights_fingerprint
 from settings import AnySettings, Settings, parse_settings
 from worlds import InputError
@@ -41,18 +47,47 @@ def launch(main: Callable[[AnySettings], None], settings_class: type[AnySettings
     """Run a script from the command line. Bad input ends in one message and exit status 2."""
     with input_errors_exit():
         main(parse_settings(settings_class))
+    parallel.stop()
 
 
 @contextmanager
 def input_errors_exit() -> Iterator[None]:
     try:
         yield
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
     except KeyboardInterrupt:
         print("Stopped. A training run continues with --resume --out FOLDER.", file=sys.stderr)
         sys.exit(130)
+    except Exception as error:
+        if not isinstance(error, InputError) and not loading.is_out_of_memory(error):
+            raise
+        cause = error if isinstance(error, InputError) else f"out of memory. {estimate.LESS_MEMORY}"
+        print(f"error: {cause}", file=sys.stderr)
+        sys.exit(2)
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM only sets this event. A second has its usual effect."""
+    requested = threading.Event()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    usual = {number: signal.getsignal(number) for number in numbers}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def request(*_: Any) -> None:
+        requested.set()
+        restore()
+        os.write(2, b"\nStopping after this update, to save it. Ctrl-C again stops at once.\n")
+
+    for number in numbers:
+        signal.signal(number, request)
+    try:
+        yield requested
+    finally:
+        restore()
 
 
 class Run:
@@ -64,25 +99,21 @@ class Run:
         self.settings, self._watched, self._started = settings, watched or {}, time.perf_counter()
         method = Path(script).stem
         # The cheap checks come first, and nothing is written until all has loaded.
+        device = parallel.start(loading.choose_device(settings.device))
         self.folder = RunFolder.choose(settings, method)
-        device = choose_device(settings.device)
+        tracking.check_installed(settings.track)
+        processes = f" in each of {parallel.size()} processes" if parallel.size() > 1 else ""
         console.say(
             f"{method}: preset {settings.preset}, model {settings.model}, env {settings.env}, "
-            f"data {settings.data}, engine {settings.engine}, device {device}"
+            f"data {settings.data}, engine {settings.engine}, device {device}{processes}"
         )
         if settings.model == "tiny" and settings.data != "generated":
             console.say("Note: the tiny model knows only generated tasks. Real ones need --model.")
-        self.env = make_env(settings)
-        self._eval_tasks = evaluation_subset(
-            self.env.tasks(settings.eval_split), settings.eval_tasks
-        )
-        self._train_tasks = self.env.tasks("train") if settings.updates or settings.resume else []
-        tasks = [(task.id, task.text, task.digest) for task in self._train_tasks + self._eval_tasks]
-        fingerprint = hashlib.sha256(repr(tasks).encode()).hexdigest()
+        fingerprints = {"data": self._load_tasks()}
         if settings.resume:
-            self.folder.check_unchanged("data", fingerprint, "the tasks")
-        self.policy = Policy(*load_model(self.folder.starting_model(settings), device), settings)
-        fingerprints = {"data": fingerprint, "start": weights_fingerprint(self.policy)}
+            self.folder.check_unchanged("data", fingerprints["data"], "the tasks")
+        self.policy = self._load_policy(device)
+        fingerprints["start"] = weights_fingerprint(self.policy)
 
         self._update, self._tied_updates, self._warned = 0, 0, set[str]()
         self.state: State = {}
@@ -91,21 +122,45 @@ class Run:
             self._update, self.state = self.folder.load_checkpoint(self.policy)
             reached = f"at least {self._update}, which this run has reached"
             settings.require("updates", settings.updates >= self._update, reached)
-            self.folder.forget_after(self._update or -1)
             console.say(f"Resuming after update {self._update}.")
-        self.folder.write_config(settings, method, fingerprints)
-        if changed := self.folder.keep_script(Path(script), self._update):
-            console.say(f"Warning: the script has changed since the run began. See {changed}.")
-        if not settings.resume:
-            self.folder.save_checkpoint(self.policy, 0, {})
+        parallel.gather(None)  # every process has read the folder before the first writes to it
+        self.folder.begin(settings, Path(script), fingerprints, self.policy, self._update)
+        self._tracker = None
+        if settings.track != "none" and not parallel.rank():
+            first = self._update + 1 if self._update else 0
+            self._tracker = tracking.start(settings, self.folder.path, first)
+
+    def _load_tasks(self) -> str:
+        """Returns their fingerprint."""
+        settings = self.settings
+        self.env = make_env(settings)
+        held_out = self.env.tasks(settings.eval_split)
+        self._eval_tasks = evaluation_subset(held_out, settings.eval_tasks)
+        self._train_tasks = self.env.tasks("train") if settings.updates or settings.resume else []
+        tasks = [(task.id, task.text, task.digest) for task in self._train_tasks + self._eval_tasks]
+        return hashlib.sha256(repr(tasks).encode()).hexdigest()
+
+    def _load_policy(self, device: torch.device) -> Policy:
+        start = self.folder.starting_model(self.settings)
+        bfloat16, rank = loading.uses_bfloat16(start, device), loading.lora_rank(start)
+        needs = estimate.needs(loading.load_config(start), start, bfloat16, rank)
+        if needs.parameters >= estimate.LARGE:
+            console.say("\n".join(estimate.report(needs, device, self.folder.path)))
+        return Policy(*loading.load_model(start, device), self.settings)
 
     def updates(self) -> Iterator[list[Task]]:
         """Yields each remaining update's tasks."""
         settings = self.settings
         if self._update == 0:
-            self.folder.append("metrics.jsonl", [{"update": 0} | self._evaluate()])
-        with tqdm(total=settings.updates, initial=self._update, leave=False, disable=None) as bar:
+            self._record({"update": 0} | self._evaluate())
+        hidden = True if parallel.rank() else None  # None: hidden unless on a terminal
+        bar = tqdm(total=settings.updates, initial=self._update, leave=False, disable=hidden)
+        with bar, _stop_requests() as self._stop_requested:
             while self._update < settings.updates:
+                warm = (
+                    min(self._update / settings.warmup_updates, 1) if settings.warmup_updates else 1
+                )
+                self.policy.optimizer.param_groups[0]["lr"] = warm * settings.learning_rate
                 self._update += 1
                 self._seed(f"update {self._update}")
                 self._sums: Metrics = defaultdict(float)
@@ -148,7 +203,8 @@ class Run:
 
     def add_step(self, metrics: Metrics) -> None:
         self._metrics["train/steps"] += 1
-        self.add(metrics)
+        if not parallel.rank():  # every process has the same
+            self.add(metrics)
 
     def compare_gradients(self, grpo_loss: Tensor, extra_loss: Tensor, micro: MicroBatch) -> None:
         """On the update's probe, log how hard the extra loss pulls, relative to GRPO's."""
@@ -161,7 +217,10 @@ class Run:
         """End an update: print and log it and, when they are due, evaluate and save."""
         settings, update = self.settings, self._update
         metrics = {"update": update} | batch_metrics(batch, credits, self.policy) | self._metrics
-        metrics |= {name: total / metrics["train/steps"] for name, total in self._sums.items()}
+        for sums in parallel.gather(self._sums):
+            for name, total in sums.items():
+                metrics[name] = metrics.get(name, 0) + total / metrics["train/steps"]
+        metrics["train/learning_rate"] = self.policy.optimizer.param_groups[0]["lr"]
         metrics["time/update"] = time.perf_counter() - self._update_started
         console.say(console.update_line(metrics, self._watched))
         self._warn(metrics)
@@ -176,18 +235,24 @@ class Run:
             )
         if due(settings.eval_every):
             metrics |= self._evaluate()
-        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        self.folder.append("metrics.jsonl", [finite])  # JSON has no NaN
-        if due(settings.save_every):
+        self._record(metrics)
+        stopping = any(parallel.gather(self._stop_requested.is_set()))
+        if stopping or due(settings.save_every):
             self.folder.save_checkpoint(self.policy, update, state)
+        if stopping and update < settings.updates:
+            self._close()
+            raise KeyboardInterrupt
 
     def finish(self) -> None:
         evaluations = self.folder.read("evaluations.jsonl")
-        if evaluations[-1]["update"] != self._update:  # resumed only to stop between evaluations
+        # A run that was resumed only to stop between evaluations lacks its last one.
+        if parallel.gather(bool(evaluations) and evaluations[-1]["update"] != self._update)[0]:
             self._evaluate()
-            evaluations = self.folder.read("evaluations.jsonl")
+        self._close()
+        if parallel.rank():
+            return
+        evaluations = self.folder.read("evaluations.jsonl")
         if self._update:
-            self.folder.save_model(self.policy)
             # The most telling episode is a taught one, and a long win that its group did not share.
             episode = max(self.folder.read("episodes.jsonl"), key=_interest)
             console.say("\n" + console.credit_table(episode))
@@ -197,6 +262,19 @@ class Run:
             console.say(console.activity_line(name, meaning, history))
         seconds = time.perf_counter() - self._started
         console.say(f"Took {seconds:.0f} s. The results are in {self.folder.path}")
+
+    def _record(self, metrics: Metrics) -> None:
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        self.folder.append("metrics.jsonl", [finite])  # JSON has no NaN
+        if self._tracker:
+            self._tracker.log(finite, step=self._update)
+
+    def _close(self) -> None:
+        if self._update:
+            self.folder.save_model(self.policy)
+        if self._tracker:
+            self._tracker.finish()
+        self.folder.unlock()
 
     def _evaluate(self) -> Metrics:
         settings, started = self.settings, time.perf_counter()

@@ -34,6 +34,7 @@ from torch import Tensor
 
 import common
 import experiment
+import memory
 from common import Credits, Episode, Metrics, MicroBatch, MiniBatch, Policy, Score, Scores
 from experiment import State
 from footprints import (
@@ -307,12 +308,20 @@ def assign_masks(
             credits[turn].diagnostics |= {"divergence": d, "mask": m, "weight": weight}
 
 
-def token_kl(student: Scores, teacher: Tensor, estimator: str) -> Tensor:
-    """[N] estimates of KL(teacher || student). `teacher` holds log-probabilities: of every token,
-    [N, V], for the exact KL, and otherwise of the sampled ones, [N]."""
-    if estimator == "exact":
-        return (teacher.exp() * (teacher - student.distribution)).sum(dim=-1)
-    gap = student.logprobs - teacher
+def exact_kl(student: Scores, teacher: Scores, vocabulary: int) -> Tensor:
+    """[N] values of KL(teacher || student), summed over every token."""
+
+    def kl(rows: slice) -> Tensor:
+        with torch.no_grad():
+            target = teacher.distribution(rows)
+        return (target.exp() * (target - student.distribution(rows))).sum(dim=-1)
+
+    return memory.in_chunks(kl, len(student.logprobs), vocabulary)
+
+
+def sampled_kl(student: Tensor, teacher: Tensor, estimator: str) -> Tensor:
+    """[N] estimates of the same, from the log-probabilities of the sampled tokens alone."""
+    gap = student - teacher
     if estimator == "k1":  # even at student = teacher it has a gradient: it imitates the episode
         return -gap
     gap = gap.clamp(-10, 10)
@@ -323,12 +332,14 @@ def extra_loss(
     student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy, settings: Settings
 ) -> tuple[Tensor, Metrics]:
     """This micro-batch's share of the distillation term. Only the student gets a gradient."""
-    target = torch.cat([turn.logprobs for turn in micro.turns]).to(student.logprobs)
     if settings.estimator == "exact":
+        told = [teacher.tell(turn, credits[turn].privileged) for turn in micro.turns]
         with torch.no_grad():
-            told = [teacher.tell(turn, credits[turn].privileged) for turn in micro.turns]
-            target = teacher.forward(told).distribution
-    kl = token_kl(student, target, settings.estimator)
+            target = teacher.forward(told)
+        kl = exact_kl(student, target, teacher.vocabulary)
+    else:
+        old = torch.cat([turn.logprobs for turn in micro.turns]).to(student.logprobs)
+        kl = sampled_kl(student.logprobs, old, settings.estimator)
     weights = [  # a turn's KL is the mean over its tokens
         credits[turn].diagnostics["weight"] / len(turn.reply_ids)
         for turn in micro.turns
@@ -364,6 +375,7 @@ def main(settings: Settings) -> None:
                 loss.backward()
                 run.add(metrics)
             run.add_step(policy.step())
+        del teacher  # before the next copy is made
         run.lap("train")
         run.log(batch, credits, state)
     run.finish()

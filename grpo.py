@@ -22,6 +22,7 @@ Departures from that code, shared by every script:
 
 import math
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import common
 import experiment
@@ -39,12 +40,15 @@ class Settings(SharedSettings):
     omega: float = 1.0  # the weight of GiGPO's step advantage
     similarity: float | None = None  # observations this much alike share an anchor; None is exact
 
+    BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {"searchqa": {"similarity": 0.9}}
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_within(0, 1, "gamma", "similarity")
         self.require_within(0, math.inf, "omega")
         for name in ("gamma", "omega", "similarity"):
-            unchanged = getattr(self, name) in (getattr(Settings, name), self.env_default(name))
+            default = self.BY_ENV.get(self.env, {}).get(name, getattr(Settings, name))
+            unchanged = getattr(self, name) in (default, None)
             self.require(name, self.gigpo or unchanged, "left alone without --gigpo")
 
 

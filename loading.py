@@ -1,20 +1,120 @@
 """Find and load a chat model, or say in one message why it cannot be used."""
 
+import json
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+import memory
 from settings import ENVS, Settings
 from worlds import InputError, user_path
 
 TINY_MODELS = Path(__file__).parent / "models"
 
 
+def load_config(settings: Settings) -> Any:
+    """Without the weights, so that what cannot work is refused before they are fetched."""
+    name = _locate(settings)
+    config = _load(AutoConfig, name)
+    needed = settings.max_prompt_tokens + settings.max_new_tokens
+    if needed > (positions := getattr(config, "max_position_embeddings", needed)):
+        raise InputError(
+            f"the model {name} reads at most {positions} tokens, but --max-prompt-tokens and "
+            f"--max-new-tokens add up to {needed}. Lower one of them."
+        )
+    return config
+
+
 def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
-    """The model, in float32 on its device, and its tokenizer. Safetensors only, no remote code."""
+    """The model on its device, and its tokenizer. Safetensors only, and no remote code."""
+    name = _locate(settings)
+    transformers.logging.disable_progress_bar()
+    tokenizer = _load(AutoTokenizer, name)
+    if not tokenizer.chat_template:
+        raise InputError(f"the model {name} has no chat template. Use an instruction-tuned one.")
+    # float32 whatever the file holds: in bfloat16, steps of 1e-6 would be rounded away.
+    options = {"dtype": torch.float32, "use_safetensors": True, "output_loading_info": True}
+    model, report = _load(AutoModelForCausalLM, name, device_map={"": device}, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"the model {name} lacks weights, such as {missing[0]}. Fetch it again.")
+    _check_logits(model.eval(), name)
+    return prepare(model, settings), tokenizer
+
+
+def prepare(model: Any, settings: Settings) -> Any:
+    if settings.gradient_checkpointing:
+        memory.checkpoint_layers(model)
+    if not lora_rank(settings):
+        return model
+    model = _with_adapter(model, settings)
+    return memory.narrow(model) if uses_bfloat16(settings, model.device) else model
+
+
+def logits_of(model: Any, hidden: Tensor) -> Tensor:
+    """The model's last step, on its own, so that it can be taken for a few positions at a time."""
+    logits, config = model.get_output_embeddings()(hidden), model.config.get_text_config()
+    scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
+    logits = logits if scale == 1 else logits * scale  # Cohere, Granite
+    cap = getattr(config, "final_logit_softcapping", None)  # Gemma
+    return cap * (logits / cap).tanh() if cap else logits
+
+
+@torch.no_grad()
+def _check_logits(model: Any, name: str) -> None:
+    ids = torch.arange(4, device=model.device)[None]
+    ours = logits_of(model, model.get_decoder()(input_ids=ids).last_hidden_state)
+    if not torch.allclose(ours, model(input_ids=ids).logits, atol=1e-3, rtol=1e-3):
+        raise InputError(
+            f"the model {name} gives logits that are not finite, or makes them in a way that "
+            "logits_of() in loading.py does not know. Add it there, or use another model."
+        )
+
+
+def lora_rank(settings: Settings) -> int:
+    """That of --adapter, if there is one. 0 means that all weights are trained."""
+    if not settings.adapter:
+        return settings.lora_rank
+    folder = user_path(settings.adapter)
+    try:
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        if config["peft_type"] == "LORA" and (folder / "adapter_model.safetensors").is_file():
+            return int(config["r"])
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    raise InputError(
+        f"--adapter: {folder} must hold a LoRA adapter's adapter_config.json and "
+        "adapter_model.safetensors, as peft saves them."
+    )
+
+
+def _with_adapter(model: Any, settings: Settings) -> Any:
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    if not settings.adapter:
+        rank = settings.lora_rank
+        config = LoraConfig(
+            task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(settings.seed)  # the same start in every process, and on a resume
+            return get_peft_model(model, config)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on
+            return PeftModel.from_pretrained(model, user_path(settings.adapter), is_trainable=True)
+    except Exception as error:
+        raise InputError(
+            f"--adapter {settings.adapter} does not fit --model {settings.model}: "
+            f"{_reason(error)[:200]} Name the model that it was trained on."
+        ) from error
+
+
+def _locate(settings: Settings) -> str:
     name = settings.model
     if name == "tiny" and settings.env not in ENVS:
         raise InputError(
@@ -24,30 +124,16 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     folder = TINY_MODELS / settings.env if name == "tiny" else user_path(name)
     if (folder / "script.py").is_file() and (folder / "metrics.jsonl").is_file():
         raise InputError(f"--model: {folder} is a run. Its model is {folder / 'model'}.")
+    if (folder / "adapter_config.json").is_file():
+        raise InputError(f"{folder} is an adapter. Give it to --adapter, and its base to --model.")
     if (folder / "config.json").is_file():
-        name = str(folder)
-    elif name == "tiny" or name.startswith((".", "~")) or folder.is_absolute() or folder.exists():
+        return str(folder)
+    if name == "tiny" or name.startswith((".", "~")) or folder.is_absolute() or folder.exists():
         raise InputError(
             f"--model: there is no {folder / 'config.json'}. Name a model's folder, such as a "
             "run's model/, or a model on the Hugging Face hub."
         )
-
-    transformers.logging.disable_progress_bar()
-    tokenizer = _load(AutoTokenizer, name)
-    if not tokenizer.chat_template:
-        raise InputError(f"the model {name} has no chat template. Use an instruction-tuned one.")
-    # float32 whatever the file holds: in bfloat16, steps of 1e-6 would be rounded away.
-    options = {"dtype": torch.float32, "use_safetensors": True, "output_loading_info": True}
-    model, report = _load(AutoModelForCausalLM, name, **options)
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"the model {name} lacks weights, such as {missing[0]}. Fetch it again.")
-    needed = settings.max_prompt_tokens + settings.max_new_tokens
-    if needed > (positions := getattr(model.config, "max_position_embeddings", needed)):
-        raise InputError(
-            f"the model {name} reads at most {positions} tokens, but --max-prompt-tokens and "
-            f"--max-new-tokens add up to {needed}. Lower one of them."
-        )
-    return model.to(device), tokenizer
+    return name
 
 
 def _load(loader: Any, name: str, **options: Any) -> Any:
@@ -56,13 +142,31 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON and safetensors each raise their own kinds
-        reason = (str(error).strip().splitlines() or [repr(error)])[0]
+        if is_out_of_memory(error):
+            raise
         raise InputError(
-            f"cannot load the model {name}: {reason} Check the name and your connection, or give "
-            "--model a folder with a tokenizer and safetensors weights."
+            f"cannot load the model {name}: {_reason(error)} Check the name and your connection, "
+            "or give --model a folder with a tokenizer and safetensors weights."
         ) from error
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def _reason(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [repr(error)])[0]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+    by_text = isinstance(error, RuntimeError) and any(words in str(error) for words in said)
+    return by_text or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def uses_bfloat16(settings: Settings, device: torch.device) -> bool:
+    """By default, only where the hardware has it. A T4 would emulate it slowly."""
+    if settings.dtype != "auto":
+        return settings.dtype == "bfloat16"
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def choose_device(name: str) -> torch.device:

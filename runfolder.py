@@ -6,25 +6,53 @@ import os
 import platform
 import shutil
 import time
+import zlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import wraps
 from importlib import metadata
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
+import console
+import parallel
 from common import Credits, Episode, Policy, Turn
-from loading import TINY_MODELS
+from loading import TINY_MODELS, is_out_of_memory, lora_rank
 from settings import ENVS, FORMAT, Settings, flag, read_config
 from worlds import InputError, user_path
 
 _LOGS = ("metrics.jsonl", "episodes.jsonl", "evaluations.jsonl")
 _MAY_CHANGE_ON_RESUME = {
-    *("resume", "out", "updates", "eval_every", "save_every"),
-    *("micro_batch", "rollout_batch", "device", "dtype", "sandbox", "retriever"),
+    *("resume", "out", "updates", "eval_every", "save_every", "track"),
+    *("micro_batch", "rollout_batch", "gradient_checkpointing", "device", "dtype"),
+    *("env_seconds", "sandbox", "retriever"),
 }
+_held: list[filelock.BaseFileLock] = []  # a process works on one run at a time
+
+
+def _writes(method: Callable[..., None]) -> Callable[..., None]:
+    """Only the first process writes, and a full disk ends in one message."""
+
+    @wraps(method)
+    def guarded(folder: "RunFolder", *arguments: Any) -> None:
+        if parallel.rank():
+            return
+        try:
+            method(folder, *arguments)
+        except (OSError, SafetensorError) as error:
+            _remove_partial(folder.path)
+            begun = (folder.path / "config.json").is_file()
+            cure = "Make room, then use --resume." if begun else "Change --out."
+            raise InputError(f"cannot write to {folder.path}: {error}. {cure}") from error
+
+    return guarded
 
 
 @dataclass
@@ -38,15 +66,37 @@ class RunFolder:
             env = settings.env.rpartition(":")[2]
             stem = f"runs/{method}-{env}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
             names = (f"{stem}-{n}" if n else stem for n in count())
-            return cls(next(Path(name) for name in names if not Path(name).exists()))
+            return cls(parallel.gather(next(Path(x) for x in names if not Path(x).exists()))[0])
         folder = cls(user_path(settings.out))
         if settings.resume:
             folder._check_resume(settings, method)
-        elif (folder.path / "config.json").exists():
-            raise InputError(f"{folder.path} already holds a run. Add --resume, or change --out.")
-        elif folder.path.is_file() or any(folder.path.glob("[!.]*")):
-            raise InputError(f"{folder.path} is not an empty folder. Choose another --out.")
+            folder._lock()
+        else:
+            folder._check_empty()
         return folder
+
+    def _check_empty(self) -> None:
+        if (self.path / "config.json").exists():
+            raise InputError(f"{self.path} already holds a run. Add --resume, or change --out.")
+        if self.path.is_file() or any(self.path.glob("[!.]*")):
+            raise InputError(f"{self.path} is not an empty folder. Choose another --out.")
+
+    @_writes
+    def _lock(self) -> None:
+        """The system frees the lock when its process ends, however that happens."""
+        self.unlock()
+        lock = filelock.FileLock(self.path / ".lock", timeout=0, thread_local=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"{self.path} is in use by another process. Stop that first."
+            ) from None
+        _held.append(lock)
+
+    def unlock(self) -> None:
+        while _held:
+            _held.pop().release()
 
     def _check_resume(self, settings: Settings, method: str) -> None:
         config = read_config(settings.out)
@@ -67,31 +117,33 @@ class RunFolder:
         """The run's own copy of the tiny model, if it has one: the shipped one may have changed."""
         return replace(settings, model=str(self._start)) if self._start.is_dir() else settings
 
-    def write_config(self, settings: Settings, method: str, fingerprints: dict[str, str]) -> None:
-        config = {"format": FORMAT, "method": method, "settings": _recorded(settings)}
-        text = json.dumps(config | {"versions": _versions()} | fingerprints, indent=2) + "\n"
-        try:
-            if settings.resume:
-                _replace_text(self.path / "config.json", text)
-                return
-            self._checkpoint.parent.mkdir(parents=True, exist_ok=True)
-            # "x" fails if another run took the folder while our model was loading.
-            with (self.path / "config.json").open("x", encoding="utf-8") as file:
-                file.write(text)
+    @_writes
+    def begin(
+        self, settings: Settings, script: Path, prints: dict[str, str], policy: Policy, update: int
+    ) -> None:
+        """config.json comes last, so that a folder which has one can always be resumed."""
+        if settings.resume:
+            self._forget_after(update or -1)
+            _remove_partial(self.path)
+        else:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock()
+            self._check_empty()  # another run may have taken it while our model was loading
+            self._checkpoint.parent.mkdir()
             if settings.model == "tiny":
                 shutil.copytree(TINY_MODELS / settings.env, self._start)
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error}. Change --out.") from error
-
-    def keep_script(self, script: Path, update: int) -> Path | None:
-        """Copy the script into the run. If it is not the one that began it, say where it went."""
+            self.save_checkpoint(policy, 0, {})
         first = self.path / "script.py"
         if not first.exists():
             shutil.copyfile(script, first)
-        if first.read_bytes() == script.read_bytes():
-            return None
-        return shutil.copyfile(script, self.path / f"script-after-update-{update}.py")
+        if first.read_bytes() != script.read_bytes():
+            changed = shutil.copyfile(script, self.path / f"script-after-update-{update}.py")
+            console.say(f"Warning: the script has changed since the run began. See {changed}.")
+        config = {"format": FORMAT, "method": script.stem, "settings": _recorded(settings)}
+        text = json.dumps(config | {"versions": _versions()} | prints, indent=2) + "\n"
+        _replace_text(self.path / "config.json", text)
 
+    @_writes
     def append(self, log: str, records: list[dict[str, Any]]) -> None:
         with (self.path / log).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
@@ -105,12 +157,17 @@ class RunFolder:
         except ValueError as error:
             raise InputError(f"{path} is damaged ({error}). Restore it or start anew.") from error
 
-    def forget_after(self, update: int) -> None:
+    def _forget_after(self, update: int) -> None:
         """Drop what was logged after the checkpoint, since a resumed run logs it again."""
         kept = {log: [r for r in self.read(log) if r["update"] <= update] for log in _LOGS}
+        whole = [record["update"] for record in kept["metrics.jsonl"]] == list(range(update + 1))
+        for log, records in kept.items():
+            if not whole or (update > 0 and not records):
+                raise InputError(f"{self.path / log} lacks updates up to {update}. Restore it.")
         for log, records in kept.items():
             _replace_text(self.path / log, "".join(json.dumps(record) + "\n" for record in records))
 
+    @_writes
     def save_checkpoint(self, policy: Policy, update: int, state: dict[str, Any]) -> None:
         """One file, renamed into place, so the last checkpoint stays until this one is whole."""
         tensors = {}
@@ -120,14 +177,20 @@ class RunFolder:
                 tensors[f"{key}/{name}"] = value
         partial = self._checkpoint.with_suffix(".partial")
         progress = json.dumps({"update": update, "state": state})
-        safetensors.torch.save_file(tensors, partial, metadata={"progress": progress})
+        checksum = _checksum(progress, list(tensors), tensors.__getitem__)
+        safetensors.torch.save_file(tensors, partial, {"progress": progress, "crc32": checksum})
+        for path in (partial, *(self.path / log for log in _LOGS)):
+            _flush(path)
         partial.replace(self._checkpoint)
 
     def load_checkpoint(self, policy: Policy) -> tuple[int, dict[str, Any]]:
         """Restore weights and optimiser; return the update reached and the method's state."""
         try:
             with safe_open(self._checkpoint, "pt") as file:
-                progress, stored = json.loads(file.metadata()["progress"]), set(file.keys())
+                noted, stored = file.metadata(), set(file.keys())
+                if noted["crc32"] != _checksum(noted["progress"], list(stored), file.get_tensor):
+                    raise ValueError("its checksum is wrong")
+                progress = json.loads(noted["progress"])
                 for name, weight in _trained_weights(policy, progress["update"]):
                     weight.data.copy_(file.get_tensor(f"weight/{name}"))
                     if f"step/{name}" in stored:
@@ -136,14 +199,26 @@ class RunFolder:
                             for key in ("step", "exp_avg", "exp_avg_sq")
                         }
         except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             raise InputError(f"{self._checkpoint} is damaged ({error}). Restore it.") from error
         return progress["update"], progress["state"]
 
+    @_writes
     def save_model(self, policy: Policy) -> None:
-        policy.model.save_pretrained(self.path / "model")
-        policy.chat.tokenizer.save_pretrained(self.path / "model")
+        """At the end of a run: under LoRA, this merges the adapters into the policy's model."""
+        model = policy.model
+        if lora_rank(policy.settings):
+            model.save_pretrained(self.path / "adapter.partial", save_embedding_layers=False)
+            _replace_folder(self.path / "adapter")
+            model = model.float().merge_and_unload()  # in bfloat16, small changes would vanish
+        partial = self.path / "model.partial"
+        model.generation_config = policy.model.generation_config
+        model.save_pretrained(partial)
+        policy.chat.tokenizer.save_pretrained(partial)
         # Its own generation defaults, written as they came: save_pretrained() refuses some.
-        policy.own_generation_config.to_json_file(self.path / "model" / "generation_config.json")
+        policy.own_generation_config.to_json_file(partial / "generation_config.json")
+        _replace_folder(self.path / "model")
 
     @property
     def _checkpoint(self) -> Path:
@@ -158,19 +233,31 @@ def weights_fingerprint(policy: Policy) -> str:
     """Of about a thousand values from each tensor: enough to notice another model, and quick."""
     digest = hashlib.sha256()
     for weight in policy.model.parameters():
-        digest.update(weight.data.flatten()[:: 1 + weight.numel() // 1000].cpu().numpy().tobytes())
+        sample = weight.data.flatten()[:: 1 + weight.numel() // 1000].cpu()
+        if not weight.requires_grad:  # it may be stored narrowed, and --dtype may change
+            sample = sample.bfloat16().float()
+        digest.update(sample.numpy().tobytes())
     return digest.hexdigest()
 
 
 def _trained_weights(policy: Policy, update: int) -> list[tuple[str, Any]]:
     """None at update 0: they are still the starting model's."""
-    return list(policy.model.named_parameters()) if update else []
+    return [pair for pair in policy.model.named_parameters() if update and pair[1].requires_grad]
+
+
+def _checksum(progress: str, names: list[str], tensor: Callable[[str], Tensor]) -> str:
+    total = zlib.crc32(progress.encode())
+    for name in sorted(names):
+        values = tensor(name).cpu().flatten().view(torch.uint8).numpy().data
+        total = zlib.crc32(values, zlib.crc32(name.encode(), total))
+    return str(total)
 
 
 def _recorded(settings: Settings) -> dict[str, Any]:
     """The settings with folders made absolute, so that a run resumes from any directory."""
     recorded = asdict(settings)
-    for name, keywords in (("model", ["tiny"]), ("data", ["generated", "official"])):
+    not_folders = {"model": ["tiny"], "data": ["generated", "official"], "adapter": [""]}
+    for name, keywords in not_folders.items():
         if recorded[name] not in keywords and (path := user_path(recorded[name])).is_dir():
             recorded[name] = str(path.resolve())
     if settings.env not in ENVS:
@@ -207,12 +294,33 @@ def _turn_record(turn: Turn, credits: Credits) -> dict[str, Any]:
 def _replace_text(path: Path, text: str) -> None:
     partial = path.with_suffix(".partial")
     partial.write_text(text, encoding="utf-8")
+    _flush(partial)
     partial.replace(path)
+
+
+def _replace_folder(path: Path) -> None:
+    """If this is cut short, --resume writes the folder again from the checkpoint."""
+    if path.exists():
+        path.rename(path.with_suffix(".old.partial"))
+    path.with_suffix(".partial").rename(path)
+    _remove_partial(path.parent)
+
+
+def _remove_partial(folder: Path) -> None:
+    """What a write that failed has left behind."""
+    for path in [*folder.glob("*.partial"), *folder.glob("checkpoint/*.partial")]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _flush(path: Path) -> None:
+    """To the disk itself, so that a power cut cannot keep a new name and lose its content."""
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
 
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for package in ("agent-opd", "torch", "transformers", "numpy", "alfworld", "textworld"):
+    for package in ("agent-opd", "torch", "transformers", "peft", "numpy", "alfworld", "textworld"):
         for distribution in metadata.distributions(name=package):
             versions.setdefault(package, distribution.version)
     return versions

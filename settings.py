@@ -10,14 +10,16 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, get_args
 
+import torch
 import tyro
 
 from worlds import InputError, user_path
 
 FORMAT = 1  # of the run folder
 TINY_MARK = "agent_opd_tiny"
+Preset = Literal["laptop", "gpu", "paper"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,9 @@ class Settings:
     # What to run.
 
     env: str = "alfworld"  # alfworld, webshop, searchqa, python, or your own as FILE.py:Class
-    preset: Literal["laptop", "paper"] = "paper"  # a set of defaults; --help shows the chosen set
+    preset: Preset = (
+        "paper"  # a set of defaults: gpu with CUDA, else laptop; --help shows its values
+    )
     model: str = "Qwen/Qwen2.5-3B-Instruct"  # "tiny", a chat model on the hub, or its folder
     data: str = "official"  # "generated", "official" (fetched on first use), or a folder
     updates: int = 150  # rounds of playing and training; 0 only evaluates
@@ -48,6 +52,7 @@ class Settings:
     tasks_per_update: int = 16  # tasks drawn for each update
     group_size: int = 8  # episodes per task; their rewards are compared with one another
     max_turns: int = 50  # an episode that has not won by then is lost
+    env_seconds: float = 600.0  # the run stops if the environment takes longer over one step
     history: int = 2  # earlier turns shown in the prompt
     max_prompt_tokens: int = 2048  # a longer prompt loses its history first
     max_new_tokens: int = 512  # the longest reply
@@ -61,17 +66,23 @@ class Settings:
     dual_clip: float = 3.0  # the ratio's cap where the advantage is negative
     kl_coef: float = 0.01  # weight of the KL from the starting model
     entropy_coef: float = 0.001  # weight of the entropy bonus
-    learning_rate: float = 1e-6  # AdamW's rate, which stays constant
+    learning_rate: float = 1e-6  # AdamW's rate
+    warmup_updates: int = 0  # updates over which the rate rises from 0; it then stays constant
     weight_decay: float = 0.01  # AdamW's weight decay
     max_grad_norm: float = 1.0  # longer gradients are scaled down to this
     minibatch_turns: int = 256  # turns per optimiser step, packed as whole episodes
 
     # Memory and hardware.
 
+    lora_rank: int = 0  # train LoRA adapters of this rank; 0 trains all weights
+    adapter: str = ""  # the folder of a LoRA adapter of --model, to start from and go on training
+    gradient_checkpointing: bool = True  # recompute layers in the backward pass, to save memory
     micro_batch: int = 4  # turns per forward pass; does not change the gradient
-    rollout_batch: int = 64  # episodes played side by side
+    rollout_batch: int = 32  # episodes played side by side
     device: str = "auto"  # "cpu", "cuda", "cuda:1"; auto takes CUDA if there is any
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # compute type; weights are float32
+    dtype: Literal["auto", "float32", "bfloat16"] = (
+        "auto"  # compute type; trained weights are float32
+    )
 
     # Evaluation and saving.
 
@@ -80,7 +91,9 @@ class Settings:
     eval_temperature: float = 0.4  # used to sample in evaluation; 0 is greedy
     eval_every: int = 5  # updates between evaluations; 0 keeps only the first and the last
     save_every: int = 10  # updates between checkpoints; 0 keeps only the last
+    track: Literal["none", "tensorboard", "wandb"] = "none"  # where else to send the metrics
 
+    BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # a script's own defaults, by environment
     LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults for the tiny model's preset
 
     def __post_init__(self) -> None:
@@ -96,14 +109,13 @@ class Settings:
         self.require("data", bool(self.data), 'a folder, "generated" or "official"')
         own = self.env.rpartition(":")[0].lower().endswith(".py")
         self.require("env", own or self.env in ENVS, f"{', '.join(ENVS)} or FILE.py:Class")
+        self.require("env_seconds", self.env_seconds <= 1e6, "at most 1000000")
+        self.require("seed", self.seed < 2**63, "below 2**63")
         self.require("tool_seconds", self.tool_seconds <= 3600, "at most 3600")
         self.require("tool_megabytes", 64 <= self.tool_megabytes <= 1e6, "from 64 to 1000000")
         for name, env in _ONLY_FOR.items():
             unchanged = getattr(self, name) == getattr(Settings, name)
             self.require(name, self.env == env or unchanged, f"left alone without --env {env}")
-
-    def env_default(self, name: str) -> Any:
-        return _env_defaults(self.env).get(name, getattr(type(self), name))
 
     def require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
@@ -119,7 +131,7 @@ class Settings:
 _POSITIVE = (
     *("tasks_per_update", "max_turns", "max_prompt_tokens", "max_new_tokens", "temperature"),
     *("learning_rate", "max_grad_norm", "minibatch_turns", "micro_batch", "rollout_batch"),
-    "tool_seconds",
+    *("tool_seconds", "env_seconds"),
 )
 _ONLY_FOR = {"goals": "webshop", "split_by": "webshop", "retriever": "searchqa"}
 _ONLY_FOR |= dict.fromkeys(["sandbox", "tool_seconds", "tool_megabytes"], "python")
@@ -130,7 +142,7 @@ _ONE_ANSWER |= {"tasks_per_update": 128, "eval_temperature": 0.0, "eval_tasks": 
 ENVS: dict[str, dict[str, Any]] = {
     "alfworld": {},
     "webshop": {"max_turns": 15, "max_prompt_tokens": 4096, "minibatch_turns": 64},
-    "searchqa": _ONE_ANSWER | {"max_turns": 4, "history": 4, "similarity": 0.9},
+    "searchqa": _ONE_ANSWER | {"max_turns": 4, "history": 4, "warmup_updates": 15},
     "python": _ONE_ANSWER | {"max_turns": 6, "history": 6},
 }
 
@@ -141,9 +153,32 @@ _LAPTOP = {
     "updates": 15,
     "minibatch_turns": 64,
     "kl_coef": 0.01,  # for every script, though SMRC-SD's paper has none
+    "warmup_updates": 0,
+}
+# Sized for a 16 GB card, even one without bfloat16. Generation's cache is what fills it.
+_GPU = {
+    "model": "Qwen/Qwen3-1.7B",
+    "lora_rank": 16,
+    "updates": 50,
+    "tasks_per_update": 8,
+    "minibatch_turns": 64,
+    "max_prompt_tokens": 2048,
+    "max_new_tokens": 256,
+    "rollout_batch": 8,
+    "warmup_updates": 0,
+    "eval_tasks": 128,
+    "eval_every": 10,
+    "save_every": 1,  # adapters are small
+}
+_GPU_BY_ENV = {
+    "alfworld": {"max_turns": 30, "max_prompt_tokens": 1024, "rollout_batch": 16},
+    "searchqa": {"tasks_per_update": 16},
+    "python": {"tasks_per_update": 16},
 }
 # These follow the model and the data, whichever preset chose them.
 _TINY_MODEL = {"learning_rate": 1e-4, "max_new_tokens": 16, "micro_batch": 32, "rollout_batch": 128}
+_TINY_MODEL |= {"gradient_checkpointing": False}
+_LORA = {"learning_rate": 1e-5}  # ours: adapters need larger steps than all weights do
 _GENERATED_DATA = {"eval_split": "test", "eval_tasks": 256, "eval_temperature": 0.4}
 _GENERATED_TURNS = {"alfworld": 15, "webshop": 8}
 # Shorter episodes than ALFWorld's, so more of them fit in the same time.
@@ -154,15 +189,16 @@ AnySettings = TypeVar("AnySettings", bound=Settings)
 
 def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any) -> AnySettings:
     """The preset's defaults, overridden by `chosen`: make_settings(Settings, updates=5)."""
-    if preset not in ("laptop", "paper"):
-        raise InputError(f"--preset must be laptop or paper, not {preset!r}.")
+    if preset not in get_args(Preset):
+        raise InputError(f"--preset must be laptop, gpu or paper, not {preset!r}.")
     env = chosen.get("env", cls.env)
-    values: dict[str, Any] = {"preset": preset}
-    for name, value in _env_defaults(env).items():
-        if hasattr(cls, name) and getattr(cls, name) == getattr(Settings, name, getattr(cls, name)):
-            values[name] = value  # unless the script has a default of its own
+    values: dict[str, Any] = {"preset": preset} | _env_defaults(env) | cls.BY_ENV.get(env, {})
     if preset == "laptop":
         values |= _LAPTOP | {"tasks_per_update": _LAPTOP_TASKS.get(env, 8)}
+    elif preset == "gpu":
+        values |= _GPU | _GPU_BY_ENV.get(env, {})
+    if any((values | chosen).get(name) for name in ("lora_rank", "adapter")):
+        values |= _LORA
     if _is_tiny((values | chosen).get("model", cls.model)):
         values |= _TINY_MODEL | (cls.LAPTOP if preset == "laptop" else {})
     if (values | chosen).get("data") == "generated":
@@ -180,7 +216,8 @@ def _env_defaults(env: str) -> dict[str, Any]:
 def _is_tiny(model: str) -> bool:
     """Also a rebuilt or further trained tiny model: its config.json carries the mark."""
     try:
-        return model == "tiny" or TINY_MARK in (user_path(model) / "config.json").read_text("utf-8")
+        config = user_path(model) / "config.json"
+        return model == "tiny" or (bool(model) and TINY_MARK in config.read_text("utf-8"))
     except (OSError, ValueError):
         return False
 
@@ -189,18 +226,22 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
     """Read the command line twice: first the flags that choose defaults, then all of them."""
     argv = list(sys.argv[1:] if argv is None else argv)
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("--env", "--preset", "--model", "--data", "--out"):
+    for name in ("--env", "--preset", "--model", "--data", "--out", "--adapter", "--device"):
         first.add_argument(name, nargs="?")
+    first.add_argument("--lora-rank", "--lora_rank", nargs="?")
     first.add_argument("--resume", action="store_true")
-    found = vars(first.parse_known_args(argv)[0])
-    if found.pop("resume") and not {"-h", "--help"} & set(argv):
-        stored = read_config(found["out"] or "")["settings"]
-        defaults = cls(
-            **{field.name: stored[field.name] for field in fields(cls) if field.name in stored}
-        )
-    else:
-        defaults = make_settings(cls, **{name: value for name, value in found.items() if value})
-    return tyro.cli(cls, default=defaults, args=argv)
+    found: dict[str, Any] = {k: x for k, x in vars(first.parse_known_args(argv)[0]).items() if x}
+    if found.pop("resume", False) and not {"-h", "--help"} & set(argv):
+        stored = read_config(found.get("out", ""))["settings"]
+        defaults = cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+        return tyro.cli(cls, default=defaults, args=argv)
+    if rank := found.pop("lora_rank", ""):  # tyro reports one that is no number
+        found["lora_rank"] = int(rank) if rank.isdecimal() else 0
+    on_gpu = torch.cuda.is_available() and found.get("device") != "cpu"
+    found.setdefault(
+        "preset", "gpu" if on_gpu and not _is_tiny(found.get("model", "")) else "laptop"
+    )
+    return tyro.cli(cls, default=make_settings(cls, **found), args=argv)
 
 
 def read_config(folder: str) -> dict[str, Any]:

@@ -52,8 +52,12 @@ class Settings(SharedSettings):
     routing: Literal["matched", "all", "random", "unmatched"] = "matched"  # the turns to distil
     context: Literal["full", "plain", "no_state", "no_candidate"] = "full"  # told on a match
     kl_coef: float = 0.0  # weight of the KL from the starting model; this paper has none
-    max_new_tokens: int = 1024  # the longest reply
 
+    BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {
+        "alfworld": {"max_new_tokens": 1024},
+        "searchqa": {"kl_coef": 0.0},
+        "python": {"kl_coef": 0.0},
+    }
     # On the tiny model the paper's weight gives about 2% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
 

@@ -114,7 +114,7 @@ def test_extreme_log_ratios_leave_every_loss_and_gradient_finite(log_ratio, adva
     old, credits = turn.logprobs.float(), {turn: common.uniform_credit(turn, advantage)}
     for loss in (
         common.grpo_loss(student, whole([turn]), credits, grpo.Settings())[0],
-        graphopd.token_kl(student, old, "k3").sum(),
+        graphopd.sampled_kl(student.logprobs, old, "k3").sum(),
         smrc_sd.token_loss(student.logprobs, old, old).sum(),
     ):
         assert loss.isfinite() and torch.autograd.grad(loss, student.logprobs)[0].isfinite()
@@ -302,11 +302,11 @@ def test_the_loss_is_a_weighted_mean_within_episodes_and_a_plain_one_across_them
 
 def test_kl_estimators():
     def estimates(logits, teacher, estimator):  # one row for each token that could be sampled
-        distribution = logits.log_softmax(-1)
-        student = Scores(distribution, None, distribution.expand(6, 6))
-        return graphopd.token_kl(
-            student, teacher.expand(6, 6) if estimator == "exact" else teacher, estimator
-        )
+        if estimator != "exact":
+            return graphopd.sampled_kl(logits.log_softmax(-1), teacher, estimator)
+        rows = (logits.log_softmax(-1), teacher)
+        both = (Scores(x, None, x.expand(6, 6).__getitem__) for x in rows)
+        return graphopd.exact_kl(*both, vocabulary=6)
 
     logits = torch.randn(6, dtype=torch.float64, requires_grad=True)
     for estimator in ("k3", "exact", "k1"):  # at student = teacher, only k1 has a gradient

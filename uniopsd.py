@@ -62,6 +62,7 @@ class Settings(SharedSettings):
     decay_updates: int = 100  # D, the updates over which it fades
     eps_w: float = 0.2  # a token's weight stays within 1 ± this
 
+    BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {"searchqa": {"similarity": 0.9}}
     # The run is a tenth as long, and its batches so small that κ would keep fusion mostly off.
     LAPTOP: ClassVar[dict[str, Any]] = {"decay_updates": 10, "beta": 0.7, "kappa": 0.0}
 

@@ -31,7 +31,7 @@ def _varied(text: str, copy: int) -> str:
 def enlarge_shop(source: Path, target: Path, times: int) -> None:
     products = [row.fields for row in read_rows(source / "items_shuffle_1000.json")]
     notes = json.loads((source / "items_ins_v2_1000.json").read_bytes())
-    items, new_notes = [], {}
+    items, new_notes = list[dict](), {}
     for copy in range(times):
         for product in products:
             asin, description = f"{len(items):010d}", _varied(product["full_description"], copy)

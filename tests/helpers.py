@@ -129,12 +129,12 @@ def sample_batch(policy, env=None):
 
 def nudge(policy, size=0.01):
     generator = torch.Generator().manual_seed(1)
-    for weight in policy.model.parameters():
+    for weight in policy.weights:
         weight.data += size * torch.randn(weight.shape, generator=generator)
 
 
 def take_gradient(policy):
-    gradient = torch.cat([weight.grad.flatten() for weight in policy.model.parameters()])
+    gradient = torch.cat([weight.grad.flatten() for weight in policy.weights])
     policy.model.zero_grad()
     return gradient
 
@@ -184,7 +184,7 @@ def batch_from_rows(rows):
 def scores_of(logprobs, entropy=None):
     new = torch.as_tensor(logprobs, dtype=torch.float64).clone().requires_grad_()
     entropy = torch.zeros_like(new) if entropy is None else torch.tensor(entropy)
-    return Scores(new, entropy, torch.empty(0))
+    return Scores(new, entropy, None)
 
 
 def whole(turns):

@@ -65,10 +65,13 @@ def token_by_token(policy, prompt_ids, reply_ids):
     return (logits / policy.settings.temperature).log_softmax(-1)[range(len(rows)), reply_ids]
 
 
+@pytest.mark.parametrize("lora_rank", [0, 2])
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
 @pytest.mark.parametrize("temperature", [1.0, 0.0])
-def test_the_models_own_sampling_defaults_do_not_apply(models, architecture, temperature):
-    policy = load_policy(small(model=models[architecture]))
+def test_the_models_own_sampling_defaults_do_not_apply(
+    models, architecture, temperature, lora_rank
+):
+    policy = load_policy(small(model=models[architecture], lora_rank=lora_rank))
     assert policy.own_generation_config.top_k == 20
     outputs = record_generation(policy)
     policy.sample(prompts_for(policy, "go to desk", "go"), temperature)

@@ -17,7 +17,7 @@ from envs import Observation, Reference
 from footprints import Footprint, python_footprints, search_footprints, webshop_footprints
 from lab.warmstart import warmstart
 from loading import TINY_MODELS
-from settings import ENVS, make_settings, parse_settings
+from settings import ENVS, parse_settings
 from tests.helpers import ROOT, SCRIPTS, distance, make_turn, play, read_log, small, train
 from worlds import InputError
 
@@ -140,19 +140,6 @@ def test_bad_choices_are_refused(refusal, tmp_path, monkeypatch, flags, named):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (tmp_path / "tea.py").write_text(TEA)
     assert named in refusal(*flags.split())
-
-
-def test_defaults_follow_the_environment():
-    def paper(script, env, names):
-        settings = parse_settings(script.Settings, ["--preset", "paper", "--env", env])
-        return [getattr(settings, name) for name in names.split()]
-
-    shared = "tasks_per_update max_turns history max_prompt_tokens minibatch_turns invalid_penalty"
-    assert paper(grpo, "webshop", shared) == [16, 15, 2, 4096, 64, 0.1]
-    assert paper(grpo, "searchqa", shared) == [128, 4, 4, 4096, 256, 0.01]
-    assert paper(uniopsd, "searchqa", "similarity kl_coef eval_temperature") == [0.9, 0.001, 0]
-    assert paper(smrc_sd, "searchqa", "kl_coef") == [0]
-    assert make_settings(grpo.Settings, env="searchqa", gigpo=True).similarity == 0.9
 
 
 # GraphOPD's footprints

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from envs import PythonTool
+from stepping import Worlds
 from tests.helpers import play, write_rows
 from worlds import InputError
 from worlds.python.interpreter import Interpreter, Limits
@@ -77,10 +78,10 @@ def test_a_sandbox_that_dies_with_its_parent_lasts_the_episode():
     if not shutil.which("setpriv"):
         pytest.skip("needs setpriv, from util-linux")
     env = PythonTool(limits=Limits(sandbox="setpriv --pdeathsig KILL"))
-    env.reset(env.tasks("test")[0])
     cells = ["<python>x = 7; import time</python>", "<python>time.sleep(0.2); x</python>"]
-    assert [env.map(PythonTool.step, [env], [cell])[0].text for cell in cells] == ["", "7"]
-    env.close()
+    with Worlds(env, seconds=60) as worlds:
+        worlds.reset({0: env.tasks("test")[0]})
+        assert [worlds.step([0], [cell])[0].text for cell in cells] == ["", "7"]
 
 
 def test_episodes_are_separate_and_repeat_exactly():

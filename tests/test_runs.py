@@ -141,26 +141,6 @@ def test_the_saved_model_loads_in_plain_transformers_with_its_own_defaults(model
         assert getattr(saved, part) == getattr(start, part)
 
 
-@pytest.mark.parametrize("script", [graphopd, uniopsd])  # one with an extra loss, one with a state
-def test_three_updates_equal_one_and_two_resumed(tmp_path, script):
-    def log(run):
-        lines = [{k: v for k, v in m.items() if not k.startswith("time/")} for m in read_log(run)]
-        return lines, read_log(run, "episodes.jsonl")
-
-    chosen = LEARNS | {"eval_every": 1}
-    straight = train(script, tmp_path / "straight", updates=3, **chosen)
-    train(script, tmp_path / "resumed", updates=1, **chosen)
-    with (tmp_path / "resumed" / "metrics.jsonl").open("a") as file:  # as a crash would leave it
-        file.write('{"update": 2}\n{"upda')
-    script.main(
-        parse_settings(
-            script.Settings, ["--resume", "--out", str(tmp_path / "resumed"), "--updates", "3"]
-        )
-    )
-    assert distance(straight, load_file(tmp_path / "resumed/model/model.safetensors")) == 0
-    assert log(tmp_path / "straight") == log(tmp_path / "resumed")
-
-
 def test_a_run_stopped_in_its_first_update_resumes_from_another_directory(tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

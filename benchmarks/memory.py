@@ -1,0 +1,130 @@
+"""The memory estimate: checked against measured peaks, then applied to the Qwen models.
+
+python -m benchmarks.memory
+
+Each check takes random weights through two updates' passes, with every prompt and reply at its
+limit, in a new process. On a CPU the peak is that of the process, as Linux counts it.
+"""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import tyro
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen2Config, Qwen3Config
+
+import common
+import graphopd
+import loading
+from chat import Prompt
+from envs import Observation
+from estimate import GIB, needs
+from settings import ENVS, Settings, make_settings
+
+
+def _shape(
+    kind: Any, width: int, feed: int, layers: int, heads: int, keys: int, **more: Any
+) -> Any:
+    sizes = {"hidden_size": width, "intermediate_size": feed, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": keys}
+    return kind(**{"vocab_size": 151_936, "tie_word_embeddings": True} | sizes | more)
+
+
+QWEN = {
+    "Qwen3-1.7B": _shape(Qwen3Config, 2048, 6144, 28, 16, 8, head_dim=128),
+    "Qwen2.5-3B": _shape(Qwen2Config, 2048, 11008, 36, 16, 2),
+    "Qwen2.5-7B": _shape(
+        Qwen2Config, 3584, 18944, 28, 28, 4, vocab_size=152_064, tie_word_embeddings=False
+    ),
+}
+SMALL = {
+    "Qwen3, 48M": _shape(Qwen3Config, 256, 768, 12, 4, 2, head_dim=64),
+    "SmolLM2-135M": _shape(LlamaConfig, 576, 1536, 30, 9, 3, vocab_size=49_152),
+}
+_SIZES = {"max_prompt_tokens": 512, "max_new_tokens": 64, "rollout_batch": 8, "micro_batch": 2}
+_CHECKS: list[tuple[str, dict[str, Any]]] = [
+    ("Qwen3, 48M", {"micro_batch": 8}),
+    ("Qwen3, 48M", {"micro_batch": 8, "gradient_checkpointing": False}),
+    ("Qwen3, 48M", {"micro_batch": 8, "dtype": "bfloat16"}),
+    ("Qwen3, 48M", {"micro_batch": 8, "dtype": "bfloat16", "lora_rank": 16}),
+    ("Qwen3, 48M", {"micro_batch": 1, "rollout_batch": 48, "lora_rank": 16}),
+    ("SmolLM2-135M", {}),
+    ("SmolLM2-135M", {"dtype": "bfloat16", "lora_rank": 16}),
+]
+
+
+def _in_use(device: torch.device, peak: bool) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() if peak else torch.cuda.memory_allocated()
+    lines = Path("/proc/self/status").read_text().splitlines()
+    name = "VmHWM" if peak else "VmRSS"
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(name))
+
+
+def measure(config: Any, settings: Settings) -> int:
+    import peft  # noqa: F401  (its code is not the model's memory)
+
+    device = loading.choose_device(settings.device)
+    tokenizer = AutoTokenizer.from_pretrained(loading.TINY_MODELS / "alfworld")
+    before = _in_use(device, peak=False)
+    with device:
+        model = loading.prepare(AutoModelForCausalLM.from_config(config), settings)
+    policy = common.Policy(model, tokenizer, settings)
+    lengths = [settings.max_prompt_tokens - (row % 2) for row in range(settings.rollout_batch)]
+    prompts, seen = [Prompt("", "", [5] * length) for length in lengths], Observation("")
+    for update in range(2):  # the second has AdamW's moments
+        if update:
+            policy.sample(prompts, 1.0)
+        reply = [5] * settings.max_new_tokens
+        turns = [common.Turn(seen, p, reply, "", "", True, seen) for p in prompts]
+        for _ in range(1 + update):  # the second micro-batch has the first's gradients
+            scores = policy.forward(turns[: settings.micro_batch])
+            (scores.logprobs + scores.entropy).mean().backward()
+        policy.step()
+    return _in_use(device, peak=True) - before
+
+
+def main(check: bool = True) -> None:
+    """Args:
+    check: measure the small models first.
+    """
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors leave the process
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        for name, chosen in _CHECKS if check else ():
+            settings = make_settings(Settings, "paper", **{"dtype": "float32"} | _SIZES | chosen)
+            expected = needs(
+                SMALL[name], settings, settings.dtype == "bfloat16", settings.lora_rank
+            )
+            measured = pool.submit(measure, SMALL[name], settings).result()
+            print(
+                f"{name} {chosen}: measured {measured / GIB:.2f} GiB, "
+                f"{measured / expected.peak:.2f} of the estimate",
+                flush=True,
+            )
+    for name, config in QWEN.items():
+        for preset, rank, bfloat16 in (
+            ("gpu", 16, False),
+            ("gpu", 16, True),
+            ("paper", 16, True),
+            ("paper", 0, True),
+        ):
+            every = (
+                replace(make_settings(graphopd.Settings, preset, env=env), lora_rank=rank)
+                for env in ENVS
+            )
+            found = [needs(config, settings, bfloat16, rank) for settings in every]
+            print(
+                f"{name} {preset}, rank {rank}, bfloat16 {bfloat16}: "
+                f"{found[0].peak / GIB:.1f} GiB on ALFWorld, at most "
+                f"{max(x.peak for x in found) / GIB:.1f}; disk {found[0].disk / GIB:.0f}"
+            )
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,55 @@
+"""What keeps a large model within memory. None of it changes the loss or its gradient."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+CHUNK_LOGITS = 1 << 26  # 256 MB in float32: 441 positions of Qwen's vocabulary
+
+
+def in_chunks(function: Callable[[slice], Tensor], positions: int, vocabulary: int) -> Tensor:
+    """function(all positions), for one that passes through [positions, vocabulary] tensors.
+    A chunk's are dropped at once, and computed again in the backward pass."""
+    size = max(CHUNK_LOGITS // vocabulary, 1)
+    if positions <= size:
+        return function(slice(None))
+    starts = range(0, positions, size)
+    return torch.cat([_recomputed(function, slice(start, start + size)) for start in starts])
+
+
+def checkpoint_layers(model: Any) -> None:
+    """Keep only each layer's input, and run the layer again in the backward pass. The switch in
+    transformers does nothing in eval mode, where we stay to keep dropout off."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.forward = partial(_recomputed, layer.forward)  # type: ignore[method-assign]
+
+
+def _recomputed(function: Callable, *arguments: Any, **named: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return function(*arguments, **named)
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False, **named)
+
+
+def frozen_copy(model: Any, bfloat16: bool) -> Any:
+    """Only the weights that train are copied. Under LoRA, the base is shared."""
+    kept = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+    snapshot = copy.deepcopy(model, memo=kept).requires_grad_(False)
+    return narrow(snapshot) if bfloat16 else snapshot
+
+
+def narrow(model: Any) -> Any:
+    """Store frozen linear layers in bfloat16. Autocast would round them so at every use."""
+    embedding = model.get_input_embeddings().weight  # the output layer may share it
+    for name, layer in model.named_modules():
+        frozen = isinstance(layer, torch.nn.Linear) and not layer.weight.requires_grad
+        if frozen and layer.weight is not embedding and "lora_" not in name:
+            layer.weight.data = layer.weight.data.to(torch.bfloat16)
+    return model

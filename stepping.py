@@ -1,0 +1,123 @@
+"""Many episodes' worlds, side by side. A world that raises, hangs or dies stops the run.
+
+Its failure must never reach the batch, where it would be scored as the agent's.
+"""
+
+import copy
+import multiprocessing
+import signal
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
+
+from envs import Env, Observation, Reference, Task
+from worlds import InputError
+
+T = TypeVar("T")
+# These threads last, since a sandbox may die with the thread that started it. Unlike those of
+# concurrent.futures, one that hangs does not keep the program from ending.
+_pool = cache(ThreadPool)
+
+
+class _TooSlow(BaseException):
+    """Not an Exception, so that an environment's own handlers let it through."""
+
+
+class Worlds:
+    """One shallow copy of `env` per episode. Leaving the `with` block closes them all."""
+
+    def __init__(self, env: Env, seconds: float) -> None:
+        self._env, self._seconds = env, seconds
+        self._playing: dict[Hashable, tuple[Task, Env]] = {}
+
+    def __enter__(self) -> "Worlds":
+        return self
+
+    def __exit__(self, failure: type | None, *_: Any) -> None:
+        closings = [(task, world.close) for task, world in self._playing.values()]
+        if failure is None:
+            self._call(closings)
+        for closing in closings if failure else ():
+            with suppress(InputError):  # the first failure is the one to report
+                self._call_here(*closing, seconds=1)
+
+    def privileged(self, tasks: Sequence[Task]) -> list[tuple[Reference | None, str]]:
+        def read(task: Task) -> tuple[Reference | None, str]:
+            return self._env.reference(task), self._env.skills(task)
+
+        return [self._call_here(task, partial(read, task), self._seconds) for task in tasks]
+
+    def reset(self, tasks: dict[Any, Task]) -> list[Observation]:
+        self._playing = {episode: (task, copy.copy(self._env)) for episode, task in tasks.items()}
+        return self._call([(task, partial(w.reset, task)) for task, w in self._playing.values()])
+
+    def step(self, episodes: Sequence[Hashable], actions: Sequence[str]) -> list[Observation]:
+        pairs = zip(map(self._playing.__getitem__, episodes), actions, strict=True)
+        return self._call([(task, partial(world.step, action)) for (task, world), action in pairs])
+
+    def _call(self, calls: list[tuple[Task, Callable[[], T]]]) -> list[T]:
+        if self._env.threads <= 1:
+            return [self._call_here(*call, self._seconds) for call in calls]
+        failed = threading.Event()
+        results = [_pool(self._env.threads).apply_async(_unless, (failed, *call)) for call in calls]
+        try:
+            for (task, _), result in zip(calls, results, strict=True):
+                try:  # they start in order, so this one is running or done
+                    result.get(self._seconds)
+                except multiprocessing.TimeoutError:
+                    _pool.cache_clear()  # that thread is lost
+                    raise _hung(task, self._seconds) from None
+        finally:
+            failed.set()
+        return [result.get() for result in results]
+
+    def _call_here(self, task: Task, function: Callable[[], T], seconds: float) -> T:
+        try:
+            with _alarm(seconds):
+                return _named(task, function)
+        except _TooSlow:
+            raise _hung(task, seconds) from None
+
+
+def _unless(failed: threading.Event, task: Task, function: Callable[[], T]) -> Any:
+    return None if failed.is_set() else _named(task, function)
+
+
+def _named(task: Task, function: Callable[[], T]) -> T:
+    try:
+        return function()
+    except InputError as error:
+        raise InputError(
+            str(error) if task.id in str(error) else f"task {task.id}: {error}"
+        ) from error
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"the environment raised {error!r} on the task {task.id}. Mend it, then use --resume."
+        ) from error
+
+
+def _hung(task: Task, seconds: float) -> InputError:
+    return InputError(
+        f"the environment did not answer in {seconds:g} s on the task {task.id}. Mend it or raise "
+        "--env-seconds, then use --resume."
+    )
+
+
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    def ring(*_: Any) -> None:
+        raise _TooSlow
+
+    if not hasattr(signal, "SIGALRM") or threading.current_thread() != threading.main_thread():
+        yield  # Windows has no alarm, and only the main thread can hear one
+        return
+    before = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)

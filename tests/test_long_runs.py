@@ -1,0 +1,248 @@
+"""What a day-long run meets: stops, kills, full disks, failing environments, and trackers."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import common
+import experiment
+import graphopd
+import grpo
+import runfolder
+import uniopsd
+from envs import AlfWorld, SearchQA, Task
+from settings import parse_settings
+from stepping import Worlds
+from tests.helpers import FLAGS, ROOT, SCRIPTS, distance, read_log, train
+from worlds import InputError
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+# Short episodes that the tiny model sometimes wins, so that every method has something to do.
+QUICK = {"env": "searchqa", "max_new_tokens": 16, "tasks_per_update": 4, "group_size": 4}
+QUICK |= {"minibatch_turns": 12, "eval_every": 1}
+
+
+def resume(script, out, *flags):
+    script.main(parse_settings(script.Settings, ["--resume", "--out", str(out), *map(str, flags)]))
+    return load_file(out / "model" / "model.safetensors")
+
+
+def record(run):
+    """All that a run leaves, but for its times."""
+    metrics = [{k: v for k, v in m.items() if not k.startswith("time/")} for m in read_log(run)]
+    with safe_open(run / "checkpoint" / "state.safetensors", "pt") as file:
+        checkpoint = file.metadata()  # the method's state, and a checksum of weights and moments
+    model = (run / "model" / "model.safetensors").read_bytes()
+    logs = [read_log(run, f"{name}.jsonl") for name in ("episodes", "evaluations")]
+    return metrics, logs, checkpoint, model
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    out = tmp_path_factory.mktemp("straight")
+    train(uniopsd, out, updates=3, save_every=1, **QUICK)
+    return record(out)
+
+
+@pytest.mark.parametrize(
+    "script, chosen",
+    [(script, {}) for script in SCRIPTS] + [(graphopd, {"lora_rank": 2, "warmup_updates": 3})],
+)
+def test_four_updates_equal_two_and_two_resumed(tmp_path, script, chosen):
+    train(script, tmp_path / "four", updates=4, **QUICK, **chosen)
+    train(script, tmp_path / "two", updates=2, **QUICK, **chosen)
+    with (tmp_path / "two" / "metrics.jsonl").open("a") as file:  # as a crash would leave it
+        file.write('{"update": 3}\n{"upda')
+    resume(script, tmp_path / "two", "--updates", 4)
+    assert record(tmp_path / "two") == record(tmp_path / "four")
+    rates = [metrics["train/learning_rate"] * 1e4 for metrics in read_log(tmp_path / "two")[1:]]
+    assert rates == pytest.approx([0, 1 / 3, 2 / 3, 1] if chosen else [1] * 4)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("fault", [Killed(), OSError(errno.ENOSPC, "No space left")], ids=repr)
+def test_a_stop_at_any_write_loses_only_the_work_since_the_last_save(
+    tmp_path, monkeypatch, straight, fault
+):
+    """Each attempt gets one write further than the last. The failing write leaves a torn file."""
+    allowed, left, failures = 0, [0], set()
+
+    def failing(owner, name, torn=None):
+        original = getattr(owner, name)
+
+        def write(*arguments, **named):
+            if (tmp_path / "config.json").exists() and (left.append(left.pop() - 1) or left[0] < 0):
+                failures.add(name)
+                if torn is not None:
+                    Path(arguments[torn]).write_bytes(b"torn")
+                raise fault
+            return original(*arguments, **named)
+
+        monkeypatch.setattr(owner, name, write)
+
+    failing(safetensors.torch, "save_file", torn=1)
+    failing(runfolder, "_flush")
+    failing(Path, "replace")
+    failing(Path, "rename")
+    reached = []
+    while not (tmp_path / "model").exists():
+        left[0], allowed = allowed, allowed + 1
+        try:
+            if (tmp_path / "config.json").exists():
+                resume(uniopsd, tmp_path)
+            else:
+                train(uniopsd, tmp_path, updates=3, save_every=1, **QUICK)
+        except (Killed, InputError) as error:
+            assert error is fault or "No space left. Make room" in str(error)
+        with safe_open(tmp_path / "checkpoint" / "state.safetensors", "pt") as file:
+            reached.append(file.metadata()["progress"][:12])
+    assert reached == sorted(reached) and failures >= {"save_file", "_flush", "replace"}
+    assert record(tmp_path) == straight and not list(tmp_path.rglob("*.partial"))
+
+
+@posix
+def test_a_folder_in_use_is_refused_until_its_process_is_killed(tmp_path):
+    command = [sys.executable, str(ROOT / "grpo.py"), *FLAGS, "--out", str(tmp_path)]
+    command += ["--updates", "10000", "--save-every", "1", "--eval-every", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stdout if line.startswith("update   3"))
+            with pytest.raises(InputError, match="in use"):
+                resume(grpo, tmp_path)
+        finally:
+            process.kill()
+    last = (tmp_path / "metrics.jsonl").read_text().count("\n") + 1
+    resume(grpo, tmp_path, "--updates", last)
+    assert [metrics["update"] for metrics in read_log(tmp_path)] == list(range(last + 1))
+
+
+@posix
+@pytest.mark.parametrize("signals", [["SIGINT"], ["SIGTERM"], ["SIGINT", "SIGINT"]], ids=str)
+def test_ctrl_c_saves_the_update_under_way_and_a_second_stops_at_once(
+    tmp_path, monkeypatch, straight, signals
+):
+    pending, step = list(signals), common.Policy.step
+
+    def interrupted(policy):
+        while pending:
+            signal.raise_signal(getattr(signal, pending.pop()))
+        return step(policy)
+
+    monkeypatch.setattr(common.Policy, "step", interrupted)
+    with pytest.raises(SystemExit, match="130"), experiment.input_errors_exit():
+        train(uniopsd, tmp_path, updates=3, **QUICK)
+    saved = len(signals) == 1
+    assert (tmp_path / "model").exists() == saved and len(read_log(tmp_path)) == 1 + saved
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    resume(uniopsd, tmp_path)
+    assert record(tmp_path) == straight
+
+
+def test_a_resume_takes_new_memory_settings_and_names_what_is_damaged(tmp_path):
+    train(grpo, tmp_path, **QUICK)
+    memory = ["--micro-batch", 1, "--rollout-batch", 3, "--gradient-checkpointing"]
+    resume(grpo, tmp_path, "--updates", 2, "--dtype", "bfloat16", *memory)
+    checkpoint, metrics = tmp_path / "checkpoint" / "state.safetensors", tmp_path / "metrics.jsonl"
+    for path, damage in [
+        (checkpoint, lambda whole: whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]),
+        (checkpoint, lambda whole: whole.replace(b'update\\": 2', b'update\\": 1')),
+        (metrics, lambda whole: whole.partition(b"\n")[2]),
+        (tmp_path / "config.json", lambda whole: whole[:50]),
+    ]:
+        whole = path.read_bytes()
+        path.write_bytes(damage(whole))
+        with pytest.raises(InputError, match=path.name):
+            resume(grpo, tmp_path, "--updates", 3)
+        path.write_bytes(whole)
+    assert len(read_log(tmp_path)) == 3
+
+
+@posix
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("fault", ["raises", "exits", "hangs"])
+def test_a_failing_environment_stops_the_run_and_is_never_scored(
+    tmp_path, monkeypatch, straight, fault, threads
+):
+    step, victims, over = SearchQA.step, [], threading.Event()
+
+    def failing(env, action):
+        if len(read_log(tmp_path) if (tmp_path / "metrics.jsonl").exists() else []) < 2:
+            return step(env, action)
+        victims.append(env._task.id)
+        while fault == "hangs" and not over.is_set():
+            try:
+                over.wait()
+            except Exception:  # as a careless environment might
+                continue
+        raise SystemExit(1) if fault == "exits" else KeyError("lost")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="--resume") as stop:
+        patch.setattr(SearchQA, "step", failing)
+        patch.setattr(SearchQA, "threads", property(lambda _: threads, lambda *_: None))
+        train(uniopsd, tmp_path, updates=3, save_every=1, env_seconds=2, **QUICK)
+    over.set()
+    assert any(task in str(stop.value) for task in victims) and len(read_log(tmp_path)) == 2
+    resume(uniopsd, tmp_path)
+    assert record(tmp_path) == straight
+
+
+@posix
+@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
+def test_an_official_engine_that_dies_or_hangs_names_its_game(fault):
+    pytest.importorskip("alfworld")
+    env = AlfWorld(engine="official")
+    task = env.tasks("test")[0]
+    with pytest.raises(InputError, match=task.id), Worlds(env, seconds=120) as worlds:
+        worlds.reset({0: task})
+        os.kill(env._pool.workers[0].process.pid, getattr(signal, fault))
+        worlds._seconds = 1
+        worlds.step([0], ["look"])
+    env._pool.close()
+
+
+@posix
+def test_reference_paths_and_closing_are_guarded_too():
+    class Slow(AlfWorld):
+        def reference(self, task):
+            time.sleep(60)
+
+        def reset(self, task):
+            return None
+
+        def close(self):
+            raise OSError
+
+    with pytest.raises(InputError, match="did not answer in 0.1 s on the task t"):
+        Worlds(Slow(), seconds=0.1).privileged([Task("t", "")])
+    with pytest.raises(InputError, match="OSError"), Worlds(Slow(), seconds=9) as worlds:
+        worlds.reset({0: Task("t", "")})
+
+
+def test_tensorboard_gets_each_update_once(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    weights = train(grpo, tmp_path, track="tensorboard", **QUICK)
+    time.sleep(1)  # its files are named, and so ordered, by the second
+    assert distance(weights, resume(grpo, tmp_path, "--updates", 2)) > 0
+    scalars = (
+        events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("eval/success")
+    )
+    expected = [(metrics["update"], metrics["eval/success"]) for metrics in read_log(tmp_path)]
+    assert [(scalar.step, scalar.value) for scalar in scalars] == expected
+
+
+def test_a_missing_tracker_is_named(refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert "pip install wandb" in refusal("--track", "wandb")
