@@ -151,6 +151,7 @@ _LAPTOP = {
     "data": "generated",
     "engine": "builtin",
     "updates": 15,
+    "tasks_per_update": 8,
     "minibatch_turns": 64,
     "kl_coef": 0.01,  # for every script, though SMRC-SD's paper has none
     "warmup_updates": 0,
@@ -181,8 +182,12 @@ _TINY_MODEL |= {"gradient_checkpointing": False}
 _LORA = {"learning_rate": 1e-5}  # ours: adapters need larger steps than all weights do
 _GENERATED_DATA = {"eval_split": "test", "eval_tasks": 256, "eval_temperature": 0.4}
 _GENERATED_TURNS = {"alfworld": 15, "webshop": 8}
-# Shorter episodes than ALFWorld's, so more of them fit in the same time.
-_LAPTOP_TASKS = {"webshop": 12, "searchqa": 16, "python": 16}
+# Shorter episodes than ALFWorld's and quicker to learn, so more tasks in fewer updates.
+_LAPTOP_BY_ENV = {
+    "webshop": {"tasks_per_update": 12, "updates": 10},
+    "searchqa": {"tasks_per_update": 16, "updates": 10},
+    "python": {"tasks_per_update": 16, "updates": 10},
+}
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -194,7 +199,7 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
     env = chosen.get("env", cls.env)
     values: dict[str, Any] = {"preset": preset} | _env_defaults(env) | cls.BY_ENV.get(env, {})
     if preset == "laptop":
-        values |= _LAPTOP | {"tasks_per_update": _LAPTOP_TASKS.get(env, 8)}
+        values |= _LAPTOP | _LAPTOP_BY_ENV.get(env, {})
     elif preset == "gpu":
         values |= _GPU | _GPU_BY_ENV.get(env, {})
     if any((values | chosen).get(name) for name in ("lora_rank", "adapter")):
