@@ -239,10 +239,13 @@ def play(
         with Worlds(env, settings.env_seconds) as worlds:
             seen = worlds.reset({episode: episode.task for episode in playing})
             while playing:
-                prompts = [_prompt(policy, env, *pair) for pair in zip(playing, seen, strict=True)]
+                prompts = [
+                    _prompt(policy, worlds[e], e, x) for e, x in zip(playing, seen, strict=True)
+                ]
                 sampled = policy.sample(prompts, temperature)
                 replies = [policy.chat.decode(reply_ids) for reply_ids in sampled]
-                parsed = [env.parse(reply, policy.chat.prefill) for reply in replies]
+                said = zip(playing, replies, strict=True)
+                parsed = [worlds[e].parse(reply, policy.chat.prefill) for e, reply in said]
                 actions, valid = zip(*parsed, strict=True)
                 outcomes = worlds.step(playing, actions)
                 turns = map(Turn, seen, prompts, sampled, replies, actions, valid, outcomes)

@@ -1,6 +1,7 @@
 """What a run prints: a line per update, success with intervals, an episode with its credit."""
 
 import math
+import os
 import statistics
 import sys
 from collections import Counter
@@ -21,8 +22,11 @@ def say(text: str) -> None:
         return
     text = "".join(c if c.isprintable() or c == "\n" else " " for c in text)
     encoding = sys.stdout.encoding or "utf-8"
-    tqdm.write(text.encode(encoding, "replace").decode(encoding))
-    sys.stdout.flush()
+    try:
+        tqdm.write(text.encode(encoding, "replace").decode(encoding))
+        sys.stdout.flush()
+    except OSError:  # Ctrl-C also ends `| tee`, and the run has yet to save itself
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def wilson_interval(wins: int, count: int) -> tuple[float, float]:

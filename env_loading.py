@@ -126,7 +126,6 @@ class Checked(Env):
         return self._text("describe", task, history, now)
 
     def parse(self, reply: str, prefill: str = "") -> tuple[str, bool]:
-        self._task_id = ""
         parsed = self._call("parse", reply, prefill)
         is_pair = isinstance(parsed, tuple) and len(parsed) == 2 and isinstance(parsed[0], str)
         self._require("parse", is_pair, "return the action and whether it is valid", parsed)

@@ -29,11 +29,16 @@ class Needs:
     resident: int  # weights, the reference and AdamW's two moments
     generation: int
     training: int
-    disk: int
+    checkpoint: int  # it passes through the main memory, whole
 
     @property
     def peak(self) -> int:
         return self.resident + max(self.generation, self.training)
+
+    @property
+    def disk(self) -> int:
+        """The old checkpoint stays until the new one is whole; the final model is float32."""
+        return 2 * self.checkpoint + 4 * self.parameters
 
 
 def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
@@ -76,8 +81,7 @@ def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
     training = 4 * trained + settings.micro_batch * length * kept + casts
     training += 5 * 4 * logits + head_gradient
 
-    # The old checkpoint stays until the new one is whole; the final model is float32.
-    return Needs(total, resident, generation, training, disk=2 * 12 * trained + 4 * total)
+    return Needs(total, resident, generation, training, checkpoint=12 * trained)
 
 
 def report(expected: Needs, device: torch.device, folder: Path) -> list[str]:
@@ -91,6 +95,11 @@ def report(expected: Needs, device: torch.device, folder: Path) -> list[str]:
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
     if expected.peak > free:
         lines.append(f"Warning: {device} has only {free / GIB:.1f} GiB free. {LESS_MEMORY}")
+    if on_gpu and expected.checkpoint > (main := psutil.virtual_memory().available):
+        lines.append(
+            f"Warning: saving takes {expected.checkpoint / GIB:.1f} GiB of main memory, and only "
+            f"{main / GIB:.1f} are free. Train adapters with --lora-rank 16."
+        )
     existing = next(path for path in (folder.resolve() / "x").parents if path.exists())
     if expected.disk > (space := shutil.disk_usage(existing).free):
         lines.append(f"Warning: {existing} has only {space / GIB:.1f} GiB free. Change --out.")

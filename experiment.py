@@ -12,7 +12,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,8 @@ def input_errors_exit() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print("Stopped. A training run continues with --resume --out FOLDER.", file=sys.stderr)
+        with suppress(OSError):
+            print("Stopped. A training run continues with --resume --out FOLDER.", file=sys.stderr)
         sys.exit(130)
     except Exception as error:
         if not isinstance(error, InputError) and not loading.is_out_of_memory(error):
@@ -80,7 +81,8 @@ def _stop_requests() -> Iterator[threading.Event]:
     def request(*_: Any) -> None:
         requested.set()
         restore()
-        os.write(2, b"\nStopping after this update, to save it. Ctrl-C again stops at once.\n")
+        with suppress(OSError):  # not print(), which the signal may have interrupted
+            os.write(2, b"\nStopping after this update, to save it. Ctrl-C again stops at once.\n")
 
     for number in numbers:
         signal.signal(number, request)

@@ -175,13 +175,16 @@ class RunFolder:
             tensors[f"weight/{name}"] = weight.data
             for key, value in policy.optimizer.state.get(weight, {}).items():
                 tensors[f"{key}/{name}"] = value
-        partial = self._checkpoint.with_suffix(".partial")
+        # In a folder of its own, since safetensors writes a further hidden file beside it.
+        partial = self._checkpoint.with_suffix(".partial") / self._checkpoint.name
+        partial.parent.mkdir(exist_ok=True)
         progress = json.dumps({"update": update, "state": state})
         checksum = _checksum(progress, list(tensors), tensors.__getitem__)
         safetensors.torch.save_file(tensors, partial, {"progress": progress, "crc32": checksum})
         for path in (partial, *(self.path / log for log in _LOGS)):
             _flush(path)
         partial.replace(self._checkpoint)
+        partial.parent.rmdir()
 
     def load_checkpoint(self, policy: Policy) -> tuple[int, dict[str, Any]]:
         """Restore weights and optimiser; return the update reached and the method's state."""

@@ -44,6 +44,9 @@ class Worlds:
             with suppress(InputError):  # the first failure is the one to report
                 self._call_here(*closing, seconds=1)
 
+    def __getitem__(self, episode: Hashable) -> Env:
+        return self._playing[episode][1]
+
     def privileged(self, tasks: Sequence[Task]) -> list[tuple[Reference | None, str]]:
         def read(task: Task) -> tuple[Reference | None, str]:
             return self._env.reference(task), self._env.skills(task)

@@ -1,7 +1,7 @@
 """Weights & Biases or TensorBoard, through accelerate. metrics.jsonl is written either way."""
 
-import hashlib
 import importlib.util
+import secrets
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,9 @@ def start(settings: Settings, folder: Path, first_update: int) -> Any:
     if settings.track == "tensorboard":
         tracker = TensorBoardTracker("tensorboard", folder, purge_step=first_update)
     else:
-        identity = hashlib.sha256(str(folder.resolve()).encode()).hexdigest()[:16]
+        if not (folder / "wandb-id").exists():
+            (folder / "wandb-id").write_text(secrets.token_hex(8), encoding="utf-8")
+        identity = (folder / "wandb-id").read_text(encoding="utf-8")
         options = {"id": identity, "resume": "allow", "name": folder.name, "dir": folder}
         config = {name: x for name, x in asdict(settings).items() if name != "retriever"}
         tracker = WandBTracker("agent-opd", config=config, **options)

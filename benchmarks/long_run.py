@@ -32,7 +32,8 @@ def main(script: str = "graphopd", env: str = "alfworld", updates: int = 200) ->
         megabytes, children_counts, files = zip(*samples[start : start + size], strict=True)
         print(
             f"updates {start + 1} to {start + len(files)}: median "
-            f"{statistics.median(megabytes):.0f} MB, at most {max(children_counts)} child processes and {max(files)} open files"
+            f"{statistics.median(megabytes):.0f} MB, at most {max(children_counts)} child "
+            f"processes and {max(files)} open files"
         )
 
 

@@ -46,14 +46,14 @@ SMALL = {
     "SmolLM2-135M": _shape(LlamaConfig, 576, 1536, 30, 9, 3, vocab_size=49_152),
 }
 _SIZES = {"max_prompt_tokens": 512, "max_new_tokens": 64, "rollout_batch": 8, "micro_batch": 2}
+_SHORT = {"max_prompt_tokens": 96, "max_new_tokens": 8, "micro_batch": 1}  # CPUs emulate bfloat16
 _CHECKS: list[tuple[str, dict[str, Any]]] = [
     ("Qwen3, 48M", {"micro_batch": 8}),
     ("Qwen3, 48M", {"micro_batch": 8, "gradient_checkpointing": False}),
-    ("Qwen3, 48M", {"micro_batch": 8, "dtype": "bfloat16"}),
-    ("Qwen3, 48M", {"micro_batch": 8, "dtype": "bfloat16", "lora_rank": 16}),
     ("Qwen3, 48M", {"micro_batch": 1, "rollout_batch": 48, "lora_rank": 16}),
-    ("SmolLM2-135M", {}),
-    ("SmolLM2-135M", {"dtype": "bfloat16", "lora_rank": 16}),
+    ("Qwen3, 48M", {"dtype": "bfloat16"} | _SHORT),
+    ("SmolLM2-135M", {"micro_batch": 1, "rollout_batch": 4}),
+    ("SmolLM2-135M", {"micro_batch": 1, "rollout_batch": 8, "lora_rank": 16}),
 ]
 
 

@@ -110,6 +110,14 @@ def test_a_broken_class_is_told_which_method(tmp_path, right, wrong, named):
         env.reference(task), env.skills(task), env.parse("")
 
 
+def test_prompts_are_written_by_each_episodes_own_copy(tea, tmp_path):
+    describe = "    def describe(self, *_): return f'{self.wanted} {self.pot}'\n"
+    (tmp_path / "tea.py").write_text(TEA + describe)
+    train(grpo, tmp_path / "run", env=f"{tmp_path / 'tea.py'}:Tea", model=tea["model"])
+    for episode in read_log(tmp_path / "run", "episodes.jsonl"):
+        assert episode["turns"][0]["prompt"]["situation"] == f"{episode['task']['id'].split()} []"
+
+
 def test_an_action_gets_its_admissible_spelling_back(tmp_path):
     (tmp_path / "tea.py").write_text(TEA.replace("add ", "Add "))
     env = make_env(small(env=f"{tmp_path / 'tea.py'}:Tea"))

@@ -87,7 +87,7 @@ def test_a_stop_at_any_write_loses_only_the_work_since_the_last_save(
             if (tmp_path / "config.json").exists() and (left.append(left.pop() - 1) or left[0] < 0):
                 failures.add(name)
                 if torn is not None:
-                    Path(arguments[torn]).write_bytes(b"torn")
+                    Path(arguments[torn]).with_name(".hidden").write_bytes(b"torn")
                 raise fault
             return original(*arguments, **named)
 
@@ -111,6 +111,7 @@ def test_a_stop_at_any_write_loses_only_the_work_since_the_last_save(
             reached.append(file.metadata()["progress"][:12])
     assert reached == sorted(reached) and failures >= {"save_file", "_flush", "replace"}
     assert record(tmp_path) == straight and not list(tmp_path.rglob("*.partial"))
+    assert not list(tmp_path.rglob(".hidden"))
 
 
 @posix
@@ -127,6 +128,22 @@ def test_a_folder_in_use_is_refused_until_its_process_is_killed(tmp_path):
     last = (tmp_path / "metrics.jsonl").read_text().count("\n") + 1
     resume(grpo, tmp_path, "--updates", last)
     assert [metrics["update"] for metrics in read_log(tmp_path)] == list(range(last + 1))
+
+
+@posix
+def test_ctrl_c_saves_even_if_it_also_ends_the_reader_of_the_output(tmp_path):
+    command = [sys.executable, str(ROOT / "grpo.py"), *FLAGS, "--out", str(tmp_path)]
+    command += ["--updates", "10000", "--save-every", "0", "--eval-every", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            next(line for line in process.stdout if line.startswith(b"update   2"))
+            process.stdout.close()
+            process.send_signal(signal.SIGINT)
+            process.wait(120)
+        finally:
+            process.kill()
+    metrics, _, checkpoint, _ = record(tmp_path)
+    assert len(metrics) > 2 and f'"update": {len(metrics) - 1},' in checkpoint["progress"]
 
 
 @posix

@@ -175,6 +175,9 @@ def test_questions_that_carry_their_paragraphs_need_no_corpus(tmp_path, columns)
     first, found, _, last = env.reference(task).observations
     assert found.state["passages"] == ['"Wharf Lights"\nA novel. By Ana Röe.']
     assert (task.type, first.text, last.won) == ("hotpot", TWO_HOPS, True)
+    write_rows(tmp_path / "nq_test.jsonl", [{"question": "Q?", "answer": "a"}])
+    with pytest.raises(InputError, match="nq_test.jsonl, line 1 carries no paragraphs"):
+        SearchQA(str(tmp_path))
 
 
 def test_a_folder_per_data_set_and_no_test_question_in_training(tmp_path):

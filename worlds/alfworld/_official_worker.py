@@ -26,7 +26,8 @@ def _answer(request: dict, seats: dict[int, Any]) -> dict:
 
 
 def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent first finishes its update
+        signal.signal(number, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what the planner prints must not mix with them
     seats: dict[int, Any] = {}

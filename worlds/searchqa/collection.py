@@ -43,13 +43,14 @@ def load(data: str, url: str) -> tuple[dict[str, list[Question]], Embedded | Rem
     for split, of_split in files.items():
         for question, row in (pair for path in of_split for pair in read_questions(path)):
             splits.setdefault(split, []).append(question)
-            if not (remote or corpora):
-                carried |= dict.fromkeys(own_passages(row))
-    if not (remote or corpora or carried):
-        raise InputError(
-            f"--data: {data} has no corpus.jsonl, and its questions carry no paragraphs. Add the "
-            "corpus, or give --retriever the URL of a server."
-        )
+            if remote or corpora:
+                continue
+            if not (own := list(own_passages(row))):
+                raise InputError(
+                    f"{row.where} carries no paragraphs, and {data} has no corpus.jsonl. Add the "
+                    "corpus, or give --retriever the URL of a server."
+                )
+            carried |= dict.fromkeys(own)
     return held_out(splits), remote or Embedded(carried or passages)
 
 
