@@ -130,7 +130,7 @@ class Match:
     position: int | None = None  # how many of the path's actions count as done
     candidates: list[str] = field(default_factory=list)  # the actions that would go on from there
     state: str = ""  # the student's, in a line for the teacher
-    agreement: dict[str, bool] = field(default_factory=dict)  # by field, at the closest position
+    agreement: dict[str, bool] | None = None  # by field, at the closest position
     shown_path: list[str] | None = None  # if the teacher may not see all of it
 
 
@@ -161,7 +161,7 @@ def match_alfworld(reference: Reference, seen: list[Observation], actions: list[
         if normalise(action) in spelling
     }
     if not fits:
-        return Match()
+        return Match(agreement={})
     closest = max(fits, key=lambda position: (sum(fits[position].values()), position))
     if not all(fits[closest].values()):
         return Match(agreement=fits[closest])
@@ -312,9 +312,10 @@ def credit(
 def routing_diagnostics(turn: Turn, number: int, match: Match, has_path: bool) -> dict[str, float]:
     matched = match.position is not None
     noted = {"matched": matched, "distilled": False, "has_path": has_path}
-    noted["state_differs"] = bool(match.agreement) and not matched
-    noted["none_admissible"] = has_path and not (matched or match.agreement)
-    noted |= {f"agrees_{name}": agrees for name, agrees in match.agreement.items()}
+    if match.agreement is not None:  # why an ALFWorld turn did not match
+        noted["state_differs"] = bool(match.agreement) and not matched
+        noted["none_admissible"] = not match.agreement
+        noted |= {f"agrees_{name}": agrees for name, agrees in match.agreement.items()}
     if number > 0:  # the first turn always matches
         noted["matched_later"] = matched
     if match.candidates:
