@@ -7,7 +7,7 @@ run: .venv/core
 	$(BIN)/python graphopd.py --env alfworld --preset laptop
 
 test: .venv/dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .
