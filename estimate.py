@@ -56,10 +56,11 @@ def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
     casts = (2 * (head.weight.numel() if rank else total)) * bfloat16  # autocast's copies
 
     text = config.get_text_config()
-    width, layers, heads = text.hidden_size, text.num_hidden_layers, text.num_attention_heads
-    feed = getattr(text, "intermediate_size", None) or 4 * width
+    width, layers = text.hidden_size, text.num_hidden_layers
+    feed = max((layer.in_features for layer in inner), default=4 * width)
+    heads = getattr(text, "num_attention_heads", None) or 1
     head_size = getattr(text, "head_dim", None) or width // heads
-    query, key = heads * head_size, getattr(text, "num_key_value_heads", heads) * head_size
+    query, key = heads * head_size, (getattr(text, "num_key_value_heads", 0) or heads) * head_size
     prompt, length = (
         settings.max_prompt_tokens,
         settings.max_prompt_tokens + settings.max_new_tokens,

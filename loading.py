@@ -21,6 +21,8 @@ def load_config(settings: Settings) -> Any:
     """Without the weights, so that what cannot work is refused before they are fetched."""
     name = _locate(settings)
     config = _load(AutoConfig, name)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"the model {name} is a {config.model_type}. Give --model a chat model.")
     needed = settings.max_prompt_tokens + settings.max_new_tokens
     if needed > (positions := getattr(config, "max_position_embeddings", needed)):
         raise InputError(

@@ -63,20 +63,24 @@ def first_update(script: ModuleType, **chosen: Any) -> tuple[float, float]:
     return metrics["time/update"] / turns, in_model[0] / turns
 
 
-def main(seeds: int = 3) -> None:
+def main(seeds: int = 3, scaling: bool = True) -> None:
+    """Args:
+    seeds: first updates per script.
+    scaling: also time one update of 80 tasks, between five and five of 8.
+    """
     first_update(grpo, tasks_per_update=1)  # not timed: the first call of each kernel is slow
     scripts = [grpo, graphopd, smrc_sd, uniopsd, sdar]
-    times = [
-        {script: first_update(script, seed=seed) for script in scripts} for seed in range(seeds)
-    ]
-    for script in scripts[1:]:
+    times = [{script: first_update(script, seed=n) for script in scripts} for n in range(seeds)]
+    for script in scripts[1:] if seeds else ():
         ratios = [of_seed[script][0] / of_seed[grpo][0] for of_seed in times]
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
         print(f"{script.__name__}: {statistics.median(ratios):.2f} times GRPO's time ({spread})")
-    whole, inside = map(sum, zip(*(of_seed[grpo] for of_seed in times), strict=True))
-    print(f"GRPO spends {1 - inside / whole:.1%} of an update outside the model")
-    larger = 10 * first_update(grpo, tasks_per_update=80)[0] / (whole / seeds)
-    print(f"ten times the turns take {larger:.1f} times as long", flush=True)
+    if scaling:
+        runs = [first_update(grpo, seed=n, tasks_per_update=80 if n == 5 else 8) for n in range(11)]
+        large, _ = runs.pop(5)
+        whole, inside = map(statistics.fmean, zip(*runs, strict=True))
+        print(f"GRPO spends {1 - inside / whole:.1%} of an update outside the model")
+        print(f"ten times the turns take {10 * large / whole:.1f} times as long")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,8 @@ def test_the_command_line_trains_prints_and_saves(tmp_path):
         "graphopd",
         0.85,
     )
+    assert {"torch", "transformers"} <= config["versions"].keys()
+    assert "on the test split, at temperature 0.4" in done.stdout and " of 2; 95%" in done.stdout
     assert (run / "script.py").read_text() == (ROOT / "graphopd.py").read_text()
     assert [(m["update"], m["eval/episodes"]) for m in read_log(run)] == [(0, 2), (1, 2)]
     episodes = read_log(run, "episodes.jsonl")
@@ -244,7 +246,9 @@ def test_a_bad_flag_is_named(refusal, flags):
     assert flags.split()[0] in refusal(*flags.split())
 
 
-@pytest.mark.parametrize("fault", ["chat template", "cannot load", "lacks weights", "pickle"])
+@pytest.mark.parametrize(
+    "fault", ["chat template", "cannot load", "lacks weights", "pickle", "a t5"]
+)
 def test_an_unusable_model_is_refused(refusal, models, tmp_path, fault):
     model = shutil.copytree(models["qwen2"], tmp_path / "model")
     weights = {name: x.clone() for name, x in load_file(model / "model.safetensors").items()}
@@ -252,6 +256,8 @@ def test_an_unusable_model_is_refused(refusal, models, tmp_path, fault):
         (model / "chat_template.jinja").unlink()
     elif fault == "cannot load":
         (model / "model.safetensors").write_bytes(b"cut short")
+    elif fault == "a t5":
+        (model / "config.json").write_text('{"model_type": "t5"}')
     elif fault == "lacks weights":
         save_file(dict(list(weights.items())[1:]), model / "model.safetensors")
     else:
