@@ -118,6 +118,7 @@ class Policy:
             output = self.model.generate(
                 input_ids=ids,
                 attention_mask=attended,
+                cache=self._read_once(ids[:, :-1], attended[:, :-1]),
                 max_new_tokens=self.settings.max_new_tokens,
                 eos_token_id=ends,
                 pad_token_id=ends[0],
@@ -132,14 +133,15 @@ class Policy:
         prompts, in_prompt = self._pad([turn.prompt.ids for turn in turns], "left")
         replies, in_reply = self._pad([turn.reply_ids for turn in turns], "right")
         # Position i predicts token i + 1, so the last token need not be fed.
-        attended = torch.cat([in_prompt, in_reply], dim=1)[:, :-1]  # [B, L]
+        ids = torch.cat([prompts, replies], dim=1)[:, :-1]  # [B, L]
+        attended = torch.cat([in_prompt, in_reply], dim=1)[:, :-1]
+        # A checkpointed layer runs twice, and would write to a cache twice.
+        recomputed = self.settings.gradient_checkpointing and torch.is_grad_enabled()
+        read = 0 if recomputed else prompts.shape[1] - 1
         with self._autocast():
-            hidden = self.model.get_decoder()(
-                input_ids=torch.cat([prompts, replies], dim=1)[:, :-1],
-                attention_mask=attended,
-                position_ids=(attended.cumsum(dim=1) - 1).clamp(min=0),
-                use_cache=False,
-            ).last_hidden_state[:, -replies.shape[1] :]
+            cache = self._read_once(ids[:, :read], attended[:, :read]) if read else None
+            output = self._decode(ids[:, read:], attended, cache=cache, use_cache=bool(read))
+        hidden = output.last_hidden_state[:, -replies.shape[1] :]
         hidden, sampled = hidden[in_reply.bool()], replies[in_reply.bool()]  # [N, width], [N]
 
         def distribution(rows: slice) -> Tensor:
@@ -194,6 +196,19 @@ class Policy:
         """For comparing the terms of a loss. Leaves the accumulated gradient as it is."""
         gradients = torch.autograd.grad(loss, self.weights, retain_graph=True, allow_unused=True)
         return torch.nn.utils.get_total_norm(x for x in gradients if x is not None).item()
+
+    def _read_once(self, ids: Tensor, attended: Tensor) -> Any:
+        """The rows' keys and values. A group's prompts are often equal, and are then read once."""
+        distinct, copies = torch.cat([ids, attended], dim=1).unique(dim=0, return_inverse=True)
+        cache = self._decode(*distinct.chunk(2, dim=1), use_cache=True).cache
+        cache.reorder_cache(copies)
+        return cache
+
+    def _decode(self, ids: Tensor, attended: Tensor, **options: Any) -> Any:
+        """The model without its output layer. `attended` also covers what a cache holds."""
+        positions = (attended.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        inputs = {"input_ids": ids, "attention_mask": attended, "position_ids": positions}
+        return self.model.get_decoder()(**inputs, **options)
 
     def _pad(self, rows: list[list[int]], side: str) -> tuple[Tensor, Tensor]:
         """Ids and a mask of the real ones. The mask comes from lengths, so no pad id is needed."""
@@ -366,7 +381,8 @@ def minibatches(batch: list[Episode], settings: Settings) -> list[MiniBatch]:
 
 
 def split_by_length(turns: Sequence[Turn], size: int) -> list[list[Turn]]:
-    ordered = sorted(turns, key=lambda turn: len(turn.prompt.ids))  # neighbours need less padding
+    """Neighbours then need little padding, and equal prompts meet."""
+    ordered = sorted(turns, key=lambda turn: (len(turn.prompt.ids), turn.prompt.ids))
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
 

@@ -75,7 +75,7 @@ def measure(config: Any, settings: Settings) -> int:
         model = loading.prepare(AutoModelForCausalLM.from_config(config), settings)
     policy = common.Policy(model, tokenizer, settings)
     lengths = [settings.max_prompt_tokens - (row % 2) for row in range(settings.rollout_batch)]
-    prompts, seen = [Prompt("", "", [5] * length) for length in lengths], Observation("")
+    prompts, seen = [Prompt("", "", [row] * n) for row, n in enumerate(lengths)], Observation("")
     for update in range(2):  # the second has AdamW's moments
         if update:
             policy.sample(prompts, 1.0)

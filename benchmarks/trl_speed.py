@@ -6,6 +6,7 @@ python -m benchmarks.trl_speed --model HuggingFaceTB/SmolLM2-135M-Instruct --siz
 Both get the same model in float32, the same prompts (turns of generated ALFWorld play, each as a
 one-turn task), replies of one fixed length, and the same batch sizes. Both make four passes:
 generation, old and reference log-probabilities, and training. Neither checkpoints gradients.
+Ours reads a group's equal prompts once. In episodes of several turns, fewer prompts are equal.
 """
 
 import multiprocessing

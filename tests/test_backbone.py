@@ -184,6 +184,23 @@ def test_a_long_prompt_loses_history_first_and_never_the_task_or_the_template(mo
         fit(20)
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_equal_prompts_are_read_once_with_the_same_result(models, architecture):
+    policy = load_policy(small(model=models[architecture], gradient_checkpointing=False))
+    prompts = prompts_for(policy, "a longer task", "short", "a longer task", "short", "short")
+    turns = [turn_with(prompt, [9 + n] * (1 + n % 3)) for n, prompt in enumerate(prompts)]
+    for turn in turns:
+        ids = torch.tensor([turn.prompt.ids + turn.reply_ids])
+        logprobs = policy.model(ids).logits[0, len(turn.prompt.ids) - 1 : -1].log_softmax(-1)
+        logprobs[range(len(logprobs)), turn.reply_ids].sum().backward()
+    expected, rows = take_gradient(policy), []
+    greedy = [policy.sample([prompt], 0)[0] for prompt in prompts]
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, x, __: rows.append(len(*x)))
+    policy.forward(turns).logprobs.sum().backward()
+    assert rows == [2, 5] and (take_gradient(policy) - expected).norm() < 1e-4 * expected.norm()
+    assert policy.sample(prompts, 0) == greedy and rows[2:4] == [2, 5]
+
+
 def test_an_echoed_control_token_stays_text(models):
     chat, task, now = (
         load_policy(small(model=models["qwen2"])).chat,

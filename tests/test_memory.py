@@ -143,13 +143,17 @@ def test_checkpointing_runs_each_layer_twice_and_changes_nothing_else(tmp_path, 
         assert set(fed[1:]) == {1}
         fed.clear()
         policy.forward(turns).logprobs.sum().backward()
-        assert len(fed) == 1 + on
-        results.append((greedy, take_gradient(policy).tolist()))
+        longest = max(len(t.prompt.ids) for t in turns) + max(len(t.reply_ids) for t in turns)
+        assert sum(fed) == (1 + on) * (longest - 1)
+        results.append((greedy, take_gradient(policy)))
         nudge(policy)  # the reference must run its own layers, not the student's
         assert torch.allclose(
             policy.reference.score(turns)[0][:2], turns[0].logprobs[:2], atol=1e-5
         )
-    assert results[0] == results[1]
+    (greedy, gradient), (checkpointed_greedy, checkpointed) = results
+    assert (
+        greedy == checkpointed_greedy and (gradient - checkpointed).norm() < 1e-4 * gradient.norm()
+    )
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
