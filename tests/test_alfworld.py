@@ -75,7 +75,7 @@ def test_the_twin_is_the_game_on_generated_rooms(pool, task_type):
 def test_the_twin_is_the_game_on_real_rooms(pool, real_games, split):
     rng = random.Random(split)
     games = read_split(real_games, split)
-    for game in sample_games(games, 1, rng):
+    for game in sample_games(games, 1, rng)[SPLITS.index(split) :: 3]:  # each type in one split
         path = reference_path(game)
         assert compare(game, ["look", "help", *path], pool).won
     compare(game, expert_then_random(game, 50, rng), pool)

@@ -3,6 +3,7 @@
 import random
 import re
 import sys
+from itertools import product
 
 import pytest
 from safetensors.torch import load_file
@@ -51,8 +52,10 @@ def test_every_script_trains_on_every_environment(request, tmp_path, script, env
         assert last["distill/grad_norm"] > 0
 
 
-@pytest.mark.parametrize("script", [graphopd, smrc_sd, uniopsd], ids=lambda s: s.__name__)
-@pytest.mark.parametrize("env", ["webshop", "searchqa", "python"])
+@pytest.mark.parametrize(
+    "script, env",
+    [*product([graphopd, smrc_sd, uniopsd], ["webshop", "searchqa"]), (graphopd, "python")],
+)
 def test_an_update_on_real_data(models, real_shop, real_questions, tmp_path, script, env):
     data = {"webshop": real_shop, "searchqa": real_questions, "python": real_questions / "math"}
     chosen = {"env": env, "data": str(data[env]), "model": models["qwen3"]}

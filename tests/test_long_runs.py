@@ -159,11 +159,13 @@ def test_ctrl_c_saves_the_update_under_way_and_a_second_stops_at_once(
         return step(policy)
 
     monkeypatch.setattr(common.Policy, "step", interrupted)
+    # A background job inherits an ignored SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(SystemExit, match="130"), experiment.input_errors_exit():
         train(uniopsd, tmp_path, updates=3, **QUICK)
     saved = len(signals) == 1
     assert (tmp_path / "model").exists() == saved and len(read_log(tmp_path)) == 1 + saved
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.signal(signal.SIGINT, inherited) is signal.default_int_handler
     resume(uniopsd, tmp_path)
     assert record(tmp_path) == straight
 
