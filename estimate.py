@@ -1,4 +1,4 @@
-"""The memory and disk that a run will need at most, from the model's configuration alone."""
+"""The memory and disk that a run will need at its peak, from the model's configuration alone."""
 
 import shutil
 from dataclasses import dataclass
@@ -87,7 +87,7 @@ def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
 
 def report(expected: Needs, device: torch.device, folder: Path) -> list[str]:
     lines = [
-        f"Expected at most, for {expected.parameters / 1e9:.2f}B parameters: "
+        f"Expected peak, for {expected.parameters / 1e9:.2f}B parameters: "
         f"{expected.peak / GIB:.1f} GiB of memory ({expected.resident / GIB:.1f} resident, and "
         f"{expected.generation / GIB:.1f} to generate or {expected.training / GIB:.1f} to train), "
         f"and {expected.disk / GIB:.1f} GiB of disk."

@@ -262,7 +262,7 @@ def test_a_large_model_is_announced_before_it_loads_and_no_memory_names_the_flag
     with pytest.raises(RuntimeError):
         grpo.main(settings)
     printed = capsys.readouterr().out
-    assert "Expected at most" in printed and printed.count("Warning") == 2
+    assert "Expected peak" in printed and printed.count("Warning") == 2
     message = refusal("--model", models["qwen2"])
     assert "out of memory" in message and "--micro-batch" in message
 
