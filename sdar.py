@@ -36,7 +36,7 @@ class Settings(SharedSettings):
     distill_coef: float = 0.01  # the weight of the distillation term
     gate_beta: float = 5.0  # how sharply the gate opens as the teacher's lead grows
 
-    # On the tiny model their weight gives about 2% of GRPO's gradient, too little to see.
+    # On the tiny model their weight gives about 1% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
 
     def __post_init__(self) -> None:

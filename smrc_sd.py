@@ -58,7 +58,7 @@ class Settings(SharedSettings):
         "searchqa": {"kl_coef": 0.0},
         "python": {"kl_coef": 0.0},
     }
-    # On the tiny model the paper's weight gives about 2% of GRPO's gradient, too little to see.
+    # On the tiny model the paper's weight gives about 1% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
 
     def __post_init__(self) -> None:
