@@ -21,7 +21,7 @@ from settings import TINY_MARK, Settings, make_settings
 from worlds import InputError, user_path
 
 STEPS = {"alfworld": 3000, "webshop": 1500, "searchqa": 2000, "python": 1500}
-_OWN_STEPS = 600
+_OWN_STEPS = 1200
 _TURNS_PER_STEP = 32
 
 
@@ -33,7 +33,7 @@ def warmstart(
     Args:
         env: a built-in environment, or your own as FILE.py:Class, which needs reference paths.
         out: a new folder for the model; by default runs/tiny-ENV.
-        steps: optimiser steps, of 32 turns each; by default as for the shipped model, or 600.
+        steps: optimiser steps, of 32 turns each; by default as for the shipped model, or 1200.
         seed: of the weights and the demonstrations.
     """
     settings = make_settings(Settings, env=env, learning_rate=2e-3, kl_coef=0, dtype="float32")
@@ -91,7 +91,10 @@ def _varying_words(sample: list[Example]) -> str:
     """For a user's environment: the commonest words of its tasks, observations and actions."""
     texts = (text for x in sample for text in (x.task.text, x.now.text, x.reply, *x.now.admissible))
     counts = Counter(word for text in texts for word in re.findall(r"\w+", text))
-    return rf" ?\b(?:{any_of(word for word, _ in counts.most_common(2000))})\b"
+    words = rf" ?\b(?:{any_of(word for word, _ in counts.most_common(2000))})\b"
+    # A short list of actions is a token per line, or its words would drown those of the task.
+    few_actions = len({action for x in sample for action in x.now.admissible}) <= 200
+    return rf"\n- [^\n]*|{words}" if few_actions else words
 
 
 def _new_model(tokenizer: Any) -> Any:
