@@ -94,9 +94,14 @@ def calculate(play: Play, knows: Knowledge, rng: random.Random) -> tuple[str, st
 
 
 def follow_path(play: Play, knows: Knowledge, rng: random.Random) -> tuple[str, str]:
-    """For a user's environment. It skips the path's second step and, astray, acts at random."""
-    path = play.reference.actions
+    """For a user's environment. It skips the path's second step. Astray, it goes on with the path
+    blindly: random actions there would drown what there is to learn."""
+    path, now = play.reference.actions, play.seen[-1]
     position = smrc_sd.match_history(play.reference, play.seen, play.actions).position
-    if position == min(1, len(path) - 1) and _slips(0.55, knows, rng):
-        position = position + 1 if position + 1 < len(path) else None
-    return "", rng.choice(play.seen[-1].admissible or path) if position is None else path[position]
+    if position == 1 and len(path) > 2 and _slips(0.55, knows, rng):
+        position = 2
+    if position is None:
+        position = min(len(play.actions), len(path) - 1)
+    return "", path[position] if smrc_sd.on_offer(path[position], now) else rng.choice(
+        now.admissible
+    )
