@@ -231,7 +231,8 @@ class Run:
             return update == settings.updates or (every > 0 and update % every == 0)
 
         if update == 1 or due(settings.eval_every):
-            groups = [episode for episode in batch if episode.group < _LOGGED_GROUPS]
+            whole = update in (1, settings.updates)
+            groups = [episode for episode in batch if whole or episode.group < _LOGGED_GROUPS]
             self.folder.append(
                 "episodes.jsonl", [episode_record(update, e, credits) for e in groups]
             )

@@ -1,0 +1,27 @@
+"""Where the lab's commands put their results."""
+
+from pathlib import Path
+
+from worlds import InputError
+
+
+def require_empty(folder: Path) -> None:
+    if folder.is_file() or any(folder.glob("[!.]*")):
+        raise InputError(f"{folder} is not an empty folder. Choose another --out.")
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error}. Choose another --out.") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    """An older file stays until this one is whole."""
+    partial = path.with_name(f".{path.name}.new")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error}.") from error

@@ -1,0 +1,50 @@
+"""Import a method's script, ours or a user's edited copy."""
+
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from settings import Settings
+from worlds import InputError, user_path
+
+BUILT_IN = ("grpo", "graphopd", "smrc_sd", "uniopsd", "sdar")
+
+
+def load_script(name: str) -> ModuleType:
+    """A file such as my_rule.py, or one of BUILT_IN. Importing runs the file's code."""
+    path = script_path(name)
+    if path.stem in BUILT_IN and path == _shipped(path.stem):
+        return importlib.import_module(path.stem)
+    unique = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]
+    loader = importlib.machinery.SourceFileLoader(f"_script_{unique}", str(path))
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
+    module.__file__, sys.modules[loader.name] = str(path), module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the modules beside it
+    try:  # from the source itself: a cached .pyc would land in a run folder, and can be stale
+        exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+    except Exception as error:
+        raise InputError(f"importing {path} raised {type(error).__name__}: {error}") from error
+    settings = getattr(module, "Settings", None)
+    has_settings = isinstance(settings, type) and issubclass(settings, Settings)
+    if not (has_settings and hasattr(module, "credit") and hasattr(module, "main")):
+        raise InputError(f"{path} needs Settings, credit and main. Start from a copy of grpo.py.")
+    return module
+
+
+def script_path(name: str) -> Path:
+    """A file of that name comes first, so that an edited grpo.py is the one that is used."""
+    path, stem = user_path(name), name.lower().removesuffix(".py")
+    if path.is_file():
+        return path.resolve()
+    if stem in BUILT_IN:
+        return _shipped(stem)
+    raise InputError(f"there is no script {path}. Name a file, or one of {', '.join(BUILT_IN)}.")
+
+
+def _shipped(stem: str) -> Path:
+    return Path(__file__).resolve().parent.parent / f"{stem}.py"
