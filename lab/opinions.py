@@ -1,0 +1,94 @@
+"""What several scripts' credit rules say of one batch, each of them switched on.
+
+run = SavedRun("runs/NAME")
+env, (policy, update) = run.env(), run.policy(latest=True)
+batch = common.roll_out(policy, env, tasks, run.settings)
+credits = opinions({name: load_script(name) for name in BUILT_IN}, batch, policy, env, run)
+"""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import common
+from common import Credits, Episode, Policy
+from envs import Env
+from experiment import State, training_tasks
+from lab.saved_run import SavedRun
+
+WARM_BATCHES = 2
+
+
+def opinions(
+    scripts: Mapping[str, ModuleType],
+    batch: list[Episode],
+    policy: Policy,
+    env: Env,
+    run: SavedRun,
+    warm_batches: int = WARM_BATCHES,
+) -> dict[str, Credits]:
+    """Each script's real `credit` for a batch whose log-probabilities are the policy's.
+
+    A script that carries state first sees `warm_batches` fresh batches of other training tasks,
+    and up to three times as many while its fusion is off. Even then it may be: ask `fusion_is_off`.
+    A script with `assign_masks` also gets its masks. The policy does not change.
+    """
+    shown = {episode.task for episode in batch}
+
+    @cache  # played only if a script needs them, and then once for all
+    def warm_batch(number: int) -> list[Episode]:
+        tasks = env.tasks("train")
+        others = [task for task in tasks if task not in shown] or tasks
+        torch.manual_seed(number)
+        chosen = training_tasks(others, number, run.settings)
+        return common.roll_out(policy, env, chosen, run.settings)
+
+    def opinion(script: ModuleType, settings: Any) -> Credits:
+        def credit(episodes: list[Episode], state: State) -> tuple[Credits, State]:
+            torch.manual_seed(settings.seed)  # so that no script's draws depend on another's
+            return script.credit(episodes, policy.score, settings, state)
+
+        credits, carries_state = credit(batch, {})
+        state: State = {}
+        for number in range(1, 3 * warm_batches + 1) if carries_state else ():
+            _, state = credit(warm_batch(number), state)
+            if number >= warm_batches:
+                credits, _ = credit(batch, state)
+                if not fusion_is_off(credits):
+                    break
+        if hasattr(script, "assign_masks") and settings.distils:
+            moved = after_scratch_update(policy, batch, credits, settings)
+            for minibatch in common.minibatches(batch, settings):
+                script.assign_masks(minibatch, credits, moved.score, True, settings)
+        return credits
+
+    with torch.random.fork_rng(devices=[]):
+        return {name: opinion(s, run.settings_for(name, s)) for name, s in scripts.items()}
+
+
+def fusion_is_off(credits: Credits) -> bool:
+    """UniOPSD fuses its two credits only once they have agreed in earlier batches."""
+    return any(credit.diagnostics.get("fusion_on") == 0 for credit in credits.values())
+
+
+def after_scratch_update(
+    policy: Policy, batch: list[Episode], credits: Credits, settings: Any
+) -> Policy:
+    """A copy of the policy after one update of GRPO on the batch. GraphOPD's divergence measures
+    such a drift from the weights that sampled, and is 0 without it."""
+    shared = {
+        id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad
+    }
+    model = copy.deepcopy(policy.model, memo=shared)  # under LoRA, only the adapters are copied
+    scratch = Policy(model, policy.chat.tokenizer, replace(settings, kl_coef=0))
+    for minibatch in common.minibatches(batch, settings):
+        for micro in minibatch.micro_batches:
+            loss, _ = common.grpo_loss(scratch.forward(micro.turns), micro, credits, settings)
+            loss.backward()
+        scratch.step()
+    return scratch

@@ -1,0 +1,113 @@
+"""A run folder, opened for reading. It takes no lock and writes nothing, so training may go on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import loading
+from chat import Prompt
+from common import Credit, Credits, Episode, Policy, Turn
+from console import Record
+from env_loading import make_env
+from envs import Env, Observation, Task
+from runfolder import RunFolder, weights_fingerprint
+from settings import Settings, make_settings, read_config
+from worlds import InputError, user_path
+
+
+class SavedRun:
+    def __init__(self, folder: str) -> None:
+        self.path = user_path(folder)
+        if not folder or not (self.path / "config.json").is_file():
+            raise InputError(f"{self.path} holds no config.json. Name a run's folder, its --out.")
+        self._folder, config = RunFolder(self.path), read_config(folder)
+        with self._reading("config.json"):
+            self.method, self._recorded = str(config["method"]), dict(config["settings"])
+            self.settings = Settings(**self._values_for(Settings))  # those of every script
+
+    def settings_for(self, name: str, script: ModuleType) -> Any:
+        """For the run's own method, the run's values. For another, the run's shared settings
+        with that script's defaults for the preset."""
+        cls = script.Settings
+        if name == self.method:
+            with self._reading("config.json"):
+                return cls(**self._values_for(cls))
+        # How advantages are scaled is part of a method, and so is whatever a script declares.
+        its_own = {"divide_by_std", *vars(cls).get("__annotations__", ())}
+        shared = {k: x for k, x in self._values_for(Settings).items() if k not in its_own}
+        run = self.settings  # GraphOPD refuses a mini-batch that could hold a whole batch
+        most = run.tasks_per_update * run.group_size * run.max_turns
+        return make_settings(
+            cls, **shared | {"minibatch_turns": min(run.minibatch_turns, most - 1)}
+        )
+
+    def env(self) -> Env:
+        return make_env(self.settings)
+
+    def policy(self, latest: bool, device: str = "auto") -> tuple[Policy, int]:
+        """The starting weights or the latest checkpoint's, and the updates that they have had."""
+        start = self._folder.starting_model(self.settings)
+        model, tokenizer = loading.load_model(start, loading.choose_device(device))
+        policy = Policy(model, tokenizer, replace(self.settings, kl_coef=0))  # needs no reference
+        self._folder.check_unchanged("start", weights_fingerprint(policy), "the starting weights")
+        if not latest:
+            return policy, 0
+        with self._reading("checkpoint/state.safetensors"):
+            update, _ = self._folder.load_checkpoint(policy)
+        policy.optimizer.state.clear()  # twice the weights' size, and of no use here
+        return policy, update
+
+    def metrics(self) -> list[dict[str, float]]:
+        with self._reading("metrics.jsonl"):
+            lines = self._folder.read("metrics.jsonl")
+            return [
+                {name: float(x) for name, x in line.items()} | {"update": int(line["update"])}
+                for line in lines
+            ]
+
+    def logged_batches(self) -> dict[int, tuple[list[Episode], Credits]]:
+        """By update: its logged episodes, and the credit that training gave them."""
+        finished = {line["update"] for line in self.metrics()}  # an update's metrics come last
+        batches: dict[int, tuple[list[Episode], Credits]] = {}
+        with self._reading("episodes.jsonl"):
+            for record in self._folder.read("episodes.jsonl"):
+                if record["update"] in finished:
+                    batch, credits = batches.setdefault(record["update"], ([], {}))
+                    logged = dict(map(_turn_and_credit, record["turns"]))
+                    batch.append(Episode(Task(**record["task"]), record["group"], list(logged)))
+                    credits.update(logged)
+        return batches
+
+    def _values_for(self, cls: type[Settings]) -> dict[str, Any]:
+        return {f.name: self._recorded[f.name] for f in fields(cls) if f.name in self._recorded}
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{self.path / name} is damaged ({error!r}). Restore it.") from error
+
+
+def _turn_and_credit(record: Record) -> tuple[Turn, Credit]:
+    """The inverse of runfolder's turn record."""
+    saw, outcome = (
+        Observation(**record[name] | {"admissible": tuple(record[name]["admissible"])})
+        for name in ("observation", "outcome")
+    )
+    said = {name: record[name] for name in ("reply_ids", "reply", "action", "valid")}
+    turn = Turn(saw, Prompt(**record["prompt"]), outcome=outcome, **said)
+    # The reference's are not logged. In update 1 they are the same.
+    turn.logprobs = turn.reference_logprobs = torch.tensor(record["logprobs"])
+    teacher = record["teacher_logprobs"]
+    return turn, Credit(
+        torch.tensor(record["advantages"]),
+        float(record["importance"]),
+        {name: float(value) for name, value in record["diagnostics"].items()},
+        record["privileged"],
+        None if teacher is None else torch.tensor(teacher),
+    )
