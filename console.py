@@ -29,7 +29,7 @@ def say(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def wilson_interval(wins: int, count: int) -> tuple[float, float]:
+def wilson_interval(wins: float, count: float) -> tuple[float, float]:
     centre = (wins + _Z**2 / 2) / (count + _Z**2)
     radius = _Z * math.sqrt(wins * (count - wins) / count + _Z**2 / 4) / (count + _Z**2)
     return max(centre - radius, 0.0), min(centre + radius, 1.0)

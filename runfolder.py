@@ -102,10 +102,9 @@ class RunFolder:
         config = read_config(settings.out)
         if config["method"] != method:
             raise InputError(f"{self.path} is a run of {config['method']}.py; resume it with that.")
-        now = _recorded(settings)
-        for name, stored in config["settings"].items():
-            if name not in _MAY_CHANGE_ON_RESUME and now.get(name, stored) != stored:
-                raise InputError(f"this run has {flag(name)} {stored}; --resume cannot change it.")
+        if name := changed_setting(config["settings"], settings, _MAY_CHANGE_ON_RESUME):
+            stored = config["settings"][name]
+            raise InputError(f"this run has {flag(name)} {stored}; --resume cannot change it.")
         if not self._checkpoint.is_file():
             raise InputError(f"{self._checkpoint} is missing. Restore it, or start a new run.")
 
@@ -254,6 +253,14 @@ def _checksum(progress: str, names: list[str], tensor: Callable[[str], Tensor]) 
         values = tensor(name).cpu().flatten().view(torch.uint8).numpy().data
         total = zlib.crc32(values, zlib.crc32(name.encode(), total))
     return str(total)
+
+
+def changed_setting(stored: dict[str, Any], settings: Settings, ignored: set[str]) -> str | None:
+    """The name of one that differs from what config.json holds."""
+    now = json.loads(json.dumps(_recorded(settings)))  # a tuple is stored as a list
+    return next(
+        (x for x in stored if x not in ignored and now.get(x, stored[x]) != stored[x]), None
+    )
 
 
 def _recorded(settings: Settings) -> dict[str, Any]:

@@ -1,10 +1,52 @@
 """The lab's command line."""
 
+import sys
+from collections.abc import Sequence
+
 import tyro
 
 from experiment import input_errors_exit
-from lab.warmstart import warmstart
+from worlds import InputError
+
+_USAGE = """usage: python -m lab COMMAND [--help]
+
+  evaluate   a model's success on a split, with intervals and transcripts
+  report     a page with runs' curves, and each method's credit on the same episodes
+  audit      whether a credit rule finds the turns that decided an episode
+  compare    train scripts over several seeds, and tell differences from noise
+  warmstart  make a tiny model"""
+
+
+def main(argv: Sequence[str]) -> None:
+    command, *arguments = argv or ["--help"]
+    sys.argv[0] = f"python -m lab {command}"  # for --help
+    match command:  # each is imported late, since some bring in scipy or matplotlib
+        case "evaluate":
+            from lab import evaluate
+
+            evaluate.evaluate(evaluate.parse(arguments))
+        case "report":
+            from lab.report import report
+
+            tyro.cli(report, args=arguments)
+        case "audit":
+            from lab.audit import audit
+
+            tyro.cli(audit, args=arguments)
+        case "compare":
+            from lab.compare import compare
+
+            compare(arguments)
+        case "warmstart":
+            from lab.warmstart import warmstart
+
+            tyro.cli(warmstart, args=arguments)
+        case "-h" | "--help":
+            print(_USAGE)
+        case _:
+            raise InputError(f"the lab has no command {command}.\n{_USAGE}")
+
 
 if __name__ == "__main__":
     with input_errors_exit():
-        tyro.extras.subcommand_cli_from_dict({"warmstart": warmstart}, prog="python -m lab")
+        main(sys.argv[1:])

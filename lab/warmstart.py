@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from chat import Chat
 from common import Policy, Turn, split_by_length
 from envs import Env
 from lab.demonstrations import Demonstrator, Example
+from lab.files import make_folder, require_empty
 from lab.tokenizer import any_of, build_tokenizer
 from settings import TINY_MARK, Settings, make_settings
 from worlds import InputError, user_path
@@ -36,28 +38,32 @@ def warmstart(
         steps: optimiser steps, of 32 turns each; by default as for the shipped model, or 1200.
         seed: of the weights and the demonstrations.
     """
-    settings = make_settings(Settings, env=env, learning_rate=2e-3, kl_coef=0, dtype="float32")
+    settings = make_settings(Settings, env=env)
     folder = user_path(out or f"runs/tiny-{env.rpartition(':')[2]}")
     steps = STEPS.get(env, _OWN_STEPS) if steps is None else steps
     if steps < 1 or seed < 0:
         raise InputError("--steps must be above 0, and --seed not negative.")
-    if folder.is_file() or any(folder.glob("*")):
-        raise InputError(f"{folder} is not an empty folder. Choose another --out.")
+    require_empty(folder)
     demonstrator = Demonstrator(settings)
-    world = demonstrator.env
-    stream = _shuffled(demonstrator.examples(random.Random(seed)), random.Random(seed))
+    stream = shuffled(demonstrator.examples(random.Random(seed)), random.Random(seed))
     sample = list(islice(stream, 20_000 if env in STEPS else 5000))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error}. Choose another --out.") from error
+    make_folder(folder)
 
-    torch.manual_seed(seed)
-    texts = [text for example in sample for text in _texts(world, example)]
-    tokenizer = build_tokenizer(texts, demonstrator.varying or _varying_words(sample))
-    policy = Policy(_new_model(tokenizer), tokenizer, settings)
+    varying = demonstrator.varying or _varying_words(sample)
+    model, tokenizer = new_model(demonstrator.env, sample, varying, seed)
+    policy = imitate(model, tokenizer, demonstrator.env, stream, steps)
+    save(policy, folder)
+    longest = 1 + max(len(policy.chat.encode(example.reply)) for example in sample)
+    room = f" --max-new-tokens {longest}" if longest > settings.max_new_tokens else ""
+    print(f"Train it with: python graphopd.py --env {env} --model {folder}{room}")
+
+
+def imitate(
+    model: Any, tokenizer: Any, world: Env, stream: Iterator[Example], steps: int
+) -> Policy:
+    """Raise the probability of the demonstrated replies."""
+    policy = Policy(model, tokenizer, make_settings(Settings, learning_rate=2e-3, kl_coef=0))
     schedule = transformers.get_linear_schedule_with_warmup(policy.optimizer, steps // 20, steps)
-
     for step in (bar := trange(steps, disable=None)):
         turns = [_turn(world, policy.chat, x) for x in islice(stream, _TURNS_PER_STEP)]
         token_count, loss = sum(len(turn.reply_ids) for turn in turns), 0.0
@@ -69,19 +75,19 @@ def warmstart(
         schedule.step()
         if (step + 1) % 500 == 0:
             bar.write(f"step {step + 1}: loss {loss:.3f}")
+    return policy
 
+
+def save(policy: Policy, folder: Path) -> None:
     transformers.logging.disable_progress_bar()
     policy.model.generation_config = policy.own_generation_config
     policy.model.to(torch.bfloat16)  # half the file; training widens it again
     policy.model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    policy.chat.tokenizer.save_pretrained(folder)
     print(f"Saved {policy.model.num_parameters():,} parameters in {folder}")
-    longest = 1 + max(len(policy.chat.encode(example.reply)) for example in sample)
-    room = f" --max-new-tokens {longest}" if longest > settings.max_new_tokens else ""
-    print(f"Train it with: python graphopd.py --env {env} --model {folder}{room}")
 
 
-def _shuffled(stream: Iterator[Example], rng: random.Random) -> Iterator[Example]:
+def shuffled(stream: Iterator[Example], rng: random.Random) -> Iterator[Example]:
     """So that a step's turns come from many episodes."""
     while pool := list(islice(stream, 4096)):
         yield from rng.sample(pool, len(pool))
@@ -97,7 +103,10 @@ def _varying_words(sample: list[Example]) -> str:
     return rf"\n- [^\n]*|{words}" if few_actions else words
 
 
-def _new_model(tokenizer: Any) -> Any:
+def new_model(world: Env, sample: list[Example], varying: str, seed: int) -> tuple[Any, Any]:
+    """Random weights, and a tokenizer for texts like the sample's."""
+    tokenizer = build_tokenizer([text for x in sample for text in _texts(world, x)], varying)
+    torch.manual_seed(seed)
     config = Qwen3Config(
         vocab_size=len(tokenizer),
         hidden_size=128,
@@ -110,7 +119,7 @@ def _new_model(tokenizer: Any) -> Any:
         eos_token_id=tokenizer.eos_token_id,
     )
     config.update({TINY_MARK: True})  # the presets then treat it as they do the shipped one
-    return Qwen3ForCausalLM(config)
+    return Qwen3ForCausalLM(config), tokenizer
 
 
 def _texts(world: Env, example: Example) -> list[str]:

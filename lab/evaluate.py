@@ -1,0 +1,135 @@
+"""Evaluate any model on any environment and split, without training it."""
+
+import json
+import random
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, make_dataclass
+from typing import Annotated, Any
+
+import torch
+import tyro
+from tqdm import trange
+
+import common
+import console
+import loading
+from common import Episode, Policy
+from env_loading import make_env
+from experiment import evaluation_subset
+from lab.files import make_folder, require_empty, write_text
+from lab.intervals import success_over_tasks
+from settings import Settings, parse_settings
+from worlds import user_path
+
+_PLAYING = (  # the shared settings that matter without training
+    *("env", "preset", "model", "adapter", "data", "engine", "goals", "split_by", "retriever"),
+    *("sandbox", "tool_seconds", "tool_megabytes", "env_seconds", "seed", "device", "dtype"),
+    *("max_turns", "history", "max_prompt_tokens", "max_new_tokens", "rollout_batch"),
+    *("eval_split", "eval_tasks", "eval_temperature", "out", "repeats"),
+)
+
+
+@dataclass(frozen=True)
+class Evaluation(Settings):
+    """Evaluate any model on any environment and split, without training it."""
+
+    out: str = ""  # a new folder for evaluation.json and transcripts.jsonl
+    repeats: int = 1  # k, the plays of each task; above 1, it reports Avg@k and Pass@k
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_within(1, 1000, "repeats")
+        sampled = self.eval_temperature > 0
+        self.require("repeats", sampled or self.repeats == 1, "1 at --eval-temperature 0")
+
+
+def parse(argv: Sequence[str]) -> Evaluation:
+    hidden: list[Any] = [
+        (field.name, Annotated[field.type, tyro.conf.Suppress], field.default)
+        for field in fields(Evaluation)
+        if field.name not in _PLAYING
+    ]
+    about = {"__doc__": Evaluation.__doc__}
+    cls = make_dataclass("Evaluation", hidden, bases=(Evaluation,), frozen=True, namespace=about)
+    return parse_settings(cls, argv)
+
+
+def evaluate(settings: Evaluation) -> dict[str, Any]:
+    settings.require("out", bool(settings.out), "a new folder")
+    folder, device = user_path(settings.out), loading.choose_device(settings.device)
+    require_empty(folder)
+    env = make_env(settings)
+    tasks = evaluation_subset(env.tasks(settings.eval_split), settings.eval_tasks)
+    untrained = Evaluation(**asdict(settings) | {"kl_coef": 0, "lora_rank": 0})
+    loading.load_config(untrained)
+    policy = Policy(*loading.load_model(untrained, device), untrained)
+    make_folder(folder)
+
+    console.say(
+        f"model {settings.model}, env {settings.env}, data {settings.data}, "
+        f"engine {settings.engine}, device {device}"
+    )
+    torch.manual_seed(random.Random(f"{settings.seed} evaluation").getrandbits(63))  # as in a run
+    plays = [
+        common.evaluate(policy, env, tasks, settings)
+        for _ in trange(settings.repeats, disable=None, leave=False)
+    ]
+    result = _summary(plays) | {
+        "by_type": {
+            name: _summary([[e for e in play if e.task.type == name] for play in plays])
+            for name in sorted({task.type for task in tasks})
+        },
+        "settings": {name: getattr(settings, name) for name in _PLAYING},
+        "won": {task.id: [play[i].won for play in plays] for i, task in enumerate(tasks)},
+    }
+    lines = [json.dumps(_transcript(e, n)) + "\n" for n, play in enumerate(plays) for e in play]
+    write_text(folder / "transcripts.jsonl", "".join(lines))
+    write_text(folder / "evaluation.json", json.dumps(result, indent=1) + "\n")
+    console.say(_describe(result, settings) + f"\nThe results and transcripts are in {folder}")
+    return result
+
+
+def _summary(plays: list[list[Episode]]) -> dict[str, Any]:
+    won = [[episode.won for episode in play] for play in plays]
+    average = success_over_tasks(won)
+    passed = success_over_tasks([[any(of_task) for of_task in zip(*won, strict=True)]])
+    summary = {"success": average.mean, "interval": average[1:], "tasks": len(won[0])}
+    summary |= {"episodes": len(won) * len(won[0])}
+    summary |= {"pass_at_k": passed.mean, "pass_at_k_interval": passed[1:]}
+    scores = [episode.turns[-1].outcome.score for play in plays for episode in play]
+    if set(scores) != {None}:
+        summary["score"] = statistics.fmean(score or 0 for score in scores)
+    return summary
+
+
+def _transcript(episode: Episode, play: int) -> dict[str, Any]:
+    turns = [
+        {"reply": t.reply, "action": t.action, "valid": t.valid, "outcome": t.outcome.text}
+        for t in episode.turns
+    ]
+    record = {"task": asdict(episode.task), "play": play, "won": episode.won}
+    start = episode.turns[0].observation.text
+    return record | {"reward": episode.reward, "observation": start, "turns": turns}
+
+
+def _describe(result: dict[str, Any], settings: Evaluation) -> str:
+    k, rows = settings.repeats, [("all", result)]
+    rows += result["by_type"].items() if len(result["by_type"]) > 1 else ()
+    lines = [
+        f"{'Success' if k == 1 else f'Avg@{k}'} on the {settings.eval_split} split, at "
+        f"temperature {settings.eval_temperature}, with 95% intervals:"
+    ]
+    width = max(len(name) for name, _ in rows)
+    for name, row in rows:
+        line = (
+            f"  {name:{width}s} {row['tasks']:5d} tasks  {_rate(row['success'], row['interval'])}"
+        )
+        if k > 1:
+            line += f"  Pass@{k} {_rate(row['pass_at_k'], row['pass_at_k_interval'])}"
+        lines.append(line + (f"  score {row['score']:.3f}" if "score" in row else ""))
+    return "\n".join(lines)
+
+
+def _rate(mean: float, interval: tuple[float, float]) -> str:
+    return f"{mean:6.1%} ({interval[0]:5.1%} to {interval[1]:6.1%})"

@@ -1,0 +1,173 @@
+"""Bring many training runs to their end, a few at a time, reusing those that are still valid."""
+
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import filelock
+import psutil
+import torch
+
+import common
+import console
+from lab.files import make_folder, write_text
+from loading import choose_device
+from runfolder import RunFolder, changed_setting
+from settings import ENVS, Settings, flag, read_config
+from worlds import InputError, user_path
+
+_PROJECT = Path(common.__file__).parent
+
+
+@dataclass
+class Arm:
+    name: str
+    script: Path
+    flags: list[str]
+    settings: Settings  # what the flags come to
+
+
+@dataclass
+class Job:
+    arm: Arm
+    seed: int
+    folder: Path
+
+    def __str__(self) -> str:
+        return f"{self.arm.name}, seed {self.seed}"
+
+    @property
+    def started(self) -> bool:
+        return (self.folder / "config.json").is_file()
+
+    @property
+    def evaluations(self) -> list[dict]:
+        return RunFolder(self.folder).read("evaluations.jsonl")
+
+    @property
+    def finished(self) -> bool:
+        reached = [evaluation["update"] for evaluation in self.evaluations]
+        return reached[-1:] == [self.arm.settings.updates] and (self.folder / "model").is_dir()
+
+    def code(self) -> str:
+        """A fingerprint of the files that a user is likely to edit between two comparisons."""
+        files, env = [self.arm.script, _PROJECT / "common.py"], self.arm.settings.env
+        files += [] if env in ENVS else [user_path(env.rpartition(":")[0])]
+        contents = [file.read_bytes() for file in files if file.is_file()]
+        return hashlib.sha256(repr(contents).encode()).hexdigest()
+
+    def why_outdated(self) -> str:
+        if not self.started:
+            return "it stopped before its first checkpoint"
+        noted = self.folder.with_suffix(".code")
+        edited = any(self.folder.glob("script-after-*.py"))
+        if edited or not noted.is_file() or noted.read_text("utf-8") != self.code():
+            return "the code has changed"
+        wanted, stored = replace(self.arm.settings, seed=self.seed), read_config(str(self.folder))
+        if name := changed_setting(stored["settings"], wanted, ignored=_HARMLESS):
+            return f"{flag(name)} has changed"
+        return "it had more updates" if stored["settings"]["updates"] > wanted.updates else ""
+
+
+_HARMLESS = {"resume", "out", "updates", "save_every", "track", "device", "env_seconds"}
+_HARMLESS |= {"micro_batch", "rollout_batch", "gradient_checkpointing"}
+
+
+def finish(jobs: list[Job], at_once: int, folder: Path) -> None:
+    try:
+        with filelock.FileLock(folder / ".lock", timeout=0):
+            for job in jobs:
+                _set_aside_if_outdated(job)
+            waiting = [job for job in jobs if not job.finished]
+            console.say(f"{len(waiting)} of {len(jobs)} runs to do.")
+            _run(waiting, _slots(jobs[0].arm.settings, at_once))
+    except filelock.Timeout:
+        raise InputError(f"{folder} is in use by another comparison. Stop that first.") from None
+    for job in jobs:
+        if reason := job.why_outdated():
+            raise InputError(f"{job}: {reason} during the comparison. Run the command again.")
+
+
+def _set_aside_if_outdated(job: Job) -> None:
+    if job.folder.exists() and (reason := job.why_outdated()):
+        names = (job.folder.with_suffix(f".outdated{n}") for n in count(1))
+        kept = job.folder.rename(next(name for name in names if not name.exists()))
+        console.say(f"{job} starts anew, since {reason}. The old run is in {kept}")
+
+
+def _slots(settings: Settings, at_once: int) -> list[str]:
+    """A device for each run at a time."""
+    devices = [str(choose_device(settings.device))]
+    if devices == ["cuda"]:
+        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    at_once = at_once or (_cores() if devices == ["cpu"] else len(devices))
+    return [devices[slot % len(devices)] for slot in range(at_once)]
+
+
+def _cores() -> int:
+    own = psutil.Process()
+    return len(own.cpu_affinity()) if hasattr(own, "cpu_affinity") else os.cpu_count() or 1
+
+
+def _run(waiting: list[Job], free: list[str]) -> None:
+    running: dict[subprocess.Popen, tuple[Job, str]] = {}
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        while waiting or running:
+            while waiting and free:
+                job, device = waiting.pop(0), free.pop(0)
+                running[_start(job, device)] = job, device
+            time.sleep(0.1)
+            for process in [process for process in running if process.poll() is not None]:
+                job, device = running.pop(process)
+                free.append(device)
+                if process.returncode or not job.finished:
+                    raise InputError(_failure(job, process.returncode))
+                console.say(f"{job}: {console.success_line(job.evaluations[-1])}")
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+        _stop(list(running))
+
+
+def _start(job: Job, device: str) -> subprocess.Popen:
+    make_folder(job.folder.parent)
+    if not job.started:
+        write_text(job.folder.with_suffix(".code"), job.code())
+    command = [sys.executable, str(job.arm.script), *job.arm.flags, "--device", device]
+    command += ["--seed", str(job.seed), "--out", str(job.folder)]
+    if job.started:
+        command += ["--resume", "--updates", str(job.arm.settings.updates)]
+    paths = os.pathsep.join(filter(None, [str(_PROJECT), os.environ.get("PYTHONPATH")]))
+    # One thread however many run at once, so that --jobs cannot change a result's rounding.
+    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+    with job.folder.with_suffix(".log").open("ab") as log:
+        # In its own session: Ctrl-C and our SIGTERM together would stop it without saving.
+        return subprocess.Popen(
+            command, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+
+
+def _stop(processes: list[subprocess.Popen]) -> None:
+    if processes:
+        console.say("Waiting for the runs under way to save. Ctrl-C stops them at once.")
+    try:
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            process.wait()
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def _failure(job: Job, status: int) -> str:
+    log = job.folder.with_suffix(".log")
+    lines = log.read_text("utf-8", errors="replace").strip().splitlines() or [""]
+    said = lines[-1].removeprefix("error: ")
+    return f"{job} stopped with status {status}: {said}\nSee {log}. The same command continues."

@@ -1,0 +1,122 @@
+"""A small model for ALFWorld's official games, from a scripted player that sees only the prompt.
+
+The player knows each task's procedure, but not where things tend to be: it searches at random.
+"""
+
+import random
+import re
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from envs import AlfWorld, Observation, Task
+from lab import warmstart
+from lab.demonstrations import Example
+from lab.tokenizer import any_of
+from settings import Settings
+
+_APPLIANCES = {"clean": "sinkbasin", "heat": "microwave", "cool": "fridge"}
+_RANDOM_ACTIONS = 0.05  # played, never shown as the answer
+_SEARCH_TURNS_KEPT = 0.3  # they would otherwise be five turns in six
+
+
+def decide(
+    task: Task, recent: Sequence[str], offered: Sequence[str], rng: random.Random
+) -> tuple[str, str]:
+    """A thought and an action, from the observations in the prompt and the admissible commands."""
+    named = re.search(r" (?:a|some|two|at|the) (?:clean |hot |cool )?(\w+) .* (\w+)\.", task.text)
+    assert named, task.text
+    thing, target = named.groups()
+
+    def first(*patterns: str) -> str:
+        return next((x for pattern in patterns for x in offered if re.fullmatch(pattern, x)), "")
+
+    def search() -> str:
+        """A kind of place and then one of that kind, but none of the last few."""
+        places = [x.removeprefix("go to ") for x in offered if x.startswith("go to ")]
+        places = [x for x in places if f"at {x}." not in " ".join(recent)] or places
+        kind = rng.choice(sorted({place.split()[0] for place in places}))
+        return "go to " + rng.choice([place for place in places if place.split()[0] == kind])
+
+    untreated = task.type in _APPLIANCES and not any(f"You {task.type} " in x for x in recent)
+    if not first(rf"examine {thing} \d+"):  # offered only for what is held
+        if put_down := first("move .*"):
+            status, action = "wrong", put_down
+        elif take := first(rf"take {thing} \d+ from (?!{target} 1$).*"):  # that one is delivered
+            status, action = "here", take
+        else:
+            status, action = "absent", first("open .*") or search()
+    elif task.type == "look":
+        status, action = "held", first(f"use {target} .*") or search()
+    elif untreated:
+        status, action = "held", first(f"{task.type} .*", f"go to {_APPLIANCES[task.type]} 1")
+    else:
+        status, action = "ready", first(f"(?:go to|open|move .* to) {target} 1")
+    return f"{task.type} {thing} {target} {status}", action or search()
+
+
+def examples(env: AlfWorld, rng: random.Random) -> Iterator[Example]:
+    tasks = env.tasks("train")
+    while True:
+        task, history = rng.choice(tasks), list[tuple[str, str]]()
+        now: Observation = env.reset(task)
+        while not now.won and len(history) < Settings.max_turns:
+            shown = history[-Settings.history :]
+            thought, action = decide(task, [*(x for x, _ in shown), now.text], now.admissible, rng)
+            if not thought.endswith("absent") or rng.random() < _SEARCH_TURNS_KEPT:
+                reply = f"<think> {thought}</think><action>{action}</action>"
+                yield Example(task, shown, now, "", False, reply)
+            action = rng.choice(now.admissible) if rng.random() < _RANDOM_ACTIONS else action
+            history.append((now.text, action))
+            now = env.step(action)
+
+
+def _varying(sample: list[Example]) -> str:
+    """A real room lists some 30 commands and 30 things, so each must cost about one token."""
+    nouns = {noun for x in sample for noun in re.findall(r"a (\w+) \d", x.now.text)}
+    words = {word for x in sample for word in re.findall("[a-z]+", x.reply)} - {"think", "action"}
+    name = r"[a-z]+ \d+"
+    listed = rf"\n- [a-z]+(?: to)? {name}| (?:from|to|with) {name}$|,?(?: and)? a {name}"
+    return rf"{listed}| ?\b(?:go to|{any_of(nouns | words)})\b| \d+|(?:</?(?:think|action)>)+"
+
+
+class _PlusWords(nn.Module):
+    """Adds to each token's vector those of its words. "- take mug 2" is rare, but can then be
+    read from what "take", "mug" and "2" have taught."""
+
+    def __init__(self, tokenizer: Any, width: int) -> None:
+        super().__init__()
+        texts = [tokenizer.decode([token]) for token in range(len(tokenizer))]
+        bags = [re.findall(r"\w+", text)[:4] for text in texts]
+        index = {word: i for i, word in enumerate(sorted({word for bag in bags for word in bag}))}
+        self.words = torch.tensor([index[word] for bag in bags for word in bag])
+        self.starts = torch.tensor([0, *accumulate(map(len, bags[:-1]))])
+        self.vectors = nn.Parameter(0.02 * torch.randn(len(index), width))
+
+    def forward(self, table: Tensor) -> Tensor:
+        return table + nn.functional.embedding_bag(
+            self.words, self.vectors, self.starts, mode="sum"
+        )
+
+
+def build(data: str, folder: Path, steps: int, seed: int) -> None:
+    env = AlfWorld(data)
+    stream = warmstart.shuffled(examples(env, random.Random(seed)), random.Random(seed))
+    sample = list(islice(stream, 30_000))
+    model, tokenizer = warmstart.new_model(env, sample, _varying(sample), seed)
+    tied = model.get_input_embeddings(), model.get_output_embeddings()
+    plus_words = _PlusWords(tokenizer, model.config.hidden_size)
+    for layer in tied:
+        parametrize.register_parametrization(layer, "weight", plus_words)
+    policy = warmstart.imitate(model, tokenizer, env, stream, steps)
+
+    table = tied[0].weight.detach()  # the sums are saved, so the result is an ordinary Qwen3
+    for layer in tied:
+        parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)
+    tied[0].weight.data.copy_(table)
+    warmstart.save(policy, folder)
