@@ -59,6 +59,9 @@ class Episode:
     def won(self) -> bool:
         return any(turn.outcome.won for turn in self.turns)
 
+    def is_over(self, max_turns: int) -> bool:
+        return self.won or self.turns[-1].outcome.done or len(self.turns) >= max_turns
+
 
 @dataclass
 class Credit:
@@ -248,37 +251,42 @@ def evaluate(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
 def play(
     policy: Policy, env: Env, episodes: list[Episode], temperature: float, settings: Settings
 ) -> list[Episode]:
-    """Fill in the episodes' turns, with one call of generate() per turn of a rollout batch."""
+    """Fill in the episodes' turns, a rollout batch at a time."""
     for start in range(0, len(episodes), settings.rollout_batch):
         playing = episodes[start : start + settings.rollout_batch]
         with Worlds(env, settings.env_seconds) as worlds:
             seen = worlds.reset({episode: episode.task for episode in playing})
-            while playing:
-                prompts = [
-                    _prompt(policy, worlds[e], e, x) for e, x in zip(playing, seen, strict=True)
-                ]
-                sampled = policy.sample(prompts, temperature)
-                replies = [policy.chat.decode(reply_ids) for reply_ids in sampled]
-                said = zip(playing, replies, strict=True)
-                parsed = [worlds[e].parse(reply, policy.chat.prefill) for e, reply in said]
-                actions, valid = zip(*parsed, strict=True)
-                outcomes = worlds.step(playing, actions)
-                turns = map(Turn, seen, prompts, sampled, replies, actions, valid, outcomes)
-                for episode, turn in zip(playing, turns, strict=True):
-                    episode.turns.append(turn)
-                playing = [e for e in playing if not _is_over(e, settings.max_turns)]
-                seen = [episode.turns[-1].outcome for episode in playing]
+            play_on(policy, worlds, playing, seen, temperature)
     return episodes
+
+
+def play_on(
+    policy: Policy,
+    worlds: Worlds,
+    playing: list[Episode],
+    seen: list[Observation],
+    temperature: float,
+) -> None:
+    """From what each episode now sees to its end, with one call of generate() per turn."""
+    while playing:
+        prompts = [_prompt(policy, worlds[e], e, x) for e, x in zip(playing, seen, strict=True)]
+        sampled = policy.sample(prompts, temperature)
+        replies = [policy.chat.decode(reply_ids) for reply_ids in sampled]
+        said = zip(playing, replies, strict=True)
+        parsed = [worlds[e].parse(reply, policy.chat.prefill) for e, reply in said]
+        actions, valid = zip(*parsed, strict=True)
+        outcomes = worlds.step(playing, actions)
+        turns = map(Turn, seen, prompts, sampled, replies, actions, valid, outcomes)
+        for episode, turn in zip(playing, turns, strict=True):
+            episode.turns.append(turn)
+        playing = [e for e in playing if not e.is_over(policy.settings.max_turns)]
+        seen = [episode.turns[-1].outcome for episode in playing]
 
 
 def _prompt(policy: Policy, env: Env, episode: Episode, now: Observation) -> Prompt:
     recent = episode.turns[max(len(episode.turns) - policy.settings.history, 0) :]
     history = [(turn.observation.text, turn.action) for turn in recent]  # never the reasoning
     return policy.chat.prompt(env, episode.task, history, now, policy.settings.max_prompt_tokens)
-
-
-def _is_over(episode: Episode, max_turns: int) -> bool:
-    return episode.won or episode.turns[-1].outcome.done or len(episode.turns) >= max_turns
 
 
 def turns_of(episodes: Sequence[Episode]) -> list[Turn]:

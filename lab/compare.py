@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 import console
 from lab import comparison, jobs
