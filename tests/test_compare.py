@@ -1,0 +1,212 @@
+"""lab evaluate and lab compare, and the intervals that they print."""
+
+import json
+import runpy
+import shutil
+import sys
+
+import filelock
+import numpy as np
+import pytest
+
+import experiment
+import grpo
+from console import wilson_interval
+from lab import compare, comparison, jobs
+from lab.__main__ import main as lab
+from lab.intervals import over_seeds, over_seeds_and_tasks, success_over_tasks
+from lab.scripts import load_script
+from settings import Settings, make_settings, parse_settings
+from tests.helpers import FLAGS, ROOT, read_log
+from worlds import InputError
+
+
+@pytest.mark.parametrize("seeds", [3, 5])
+@pytest.mark.parametrize("of_seed, of_task", [(0, 0), (0.3, 0), (0, 1), (0.3, 1)])
+def test_intervals_cover_the_truth_without_being_useless(seeds, of_seed, of_task):
+    rng, estimates = np.random.default_rng(0), []
+    for _ in range(300):
+        table = rng.normal(0, of_seed, (seeds, 1)) + rng.normal(0, of_task, 64)
+        estimates.append(over_seeds_and_tasks(table + rng.normal(size=(seeds, 64))))
+    means, lows, highs = np.array(estimates).T
+    assert np.mean((lows < 0) & (highs > 0)) > 0.93
+    assert np.median(highs - means) < 4.5 * means.std()
+
+
+def test_intervals_in_their_textbook_cases():
+    assert over_seeds([1, 2, 3]) == pytest.approx((2, 2 - 2.4841, 2 + 2.4841), abs=1e-4)
+    assert over_seeds_and_tasks([[1, 2, 3]]) == pytest.approx(over_seeds([1, 2, 3]))
+    once = [1] * 7 + [0] * 13
+    for plays in (1, 4):  # plays that always agree add nothing
+        assert success_over_tasks([once] * plays)[1:] == pytest.approx(wilson_interval(7, 20))
+    assert success_over_tasks([once, once[::-1]])[1:] == pytest.approx(wilson_interval(14, 40))
+
+
+def evaluated(folder, *flags):
+    lab(["evaluate", "--model", "tiny", "--out", str(folder), *map(str, flags)])
+    return json.loads((folder / "evaluation.json").read_text())
+
+
+def test_batch_size_changes_neither_the_tasks_nor_a_greedy_score(tmp_path):
+    flags = "--eval-tasks", 7, "--eval-temperature", 0, "--rollout-batch"
+    results = [evaluated(tmp_path / str(size), *flags, size) for size in (1, 3, 64)]
+    assert results[0]["episodes"] == 7 and 0 < results[0]["success"] < 1
+    assert results[0]["won"] == results[1]["won"] == results[2]["won"]
+    assert len({(tmp_path / x / "transcripts.jsonl").read_text() for x in ("1", "3", "64")}) == 1
+
+
+def test_repeats_give_avg_and_pass_at_k(tmp_path, capsys):
+    flags = "--env", "searchqa", "--eval-tasks", 12, "--eval-temperature", 1, "--repeats", 3
+    result, plays = evaluated(tmp_path, *flags), read_log(tmp_path, "transcripts.jsonl")
+    solved = {play["task"]["id"] for play in plays if play["won"]}
+    assert (result["episodes"], result["tasks"], len(plays)) == (36, 12, 36)
+    assert result["success"] == pytest.approx(np.mean([play["won"] for play in plays]))
+    assert result["interval"][0] < result["success"] < result["pass_at_k"] == len(solved) / 12
+    for name, row in result["by_type"].items():
+        of_type = [play["won"] for play in plays if play["task"]["type"] == name]
+        assert row["success"] == pytest.approx(np.mean(of_type))
+    assert "Pass@3" in capsys.readouterr().out
+
+
+def test_evaluate_repeats_a_runs_own_last_evaluation(tmp_path):
+    chosen = {"env": "webshop", "eval_tasks": 16, "updates": 1, "tasks_per_update": 2}
+    grpo.main(make_settings(grpo.Settings, out=str(tmp_path / "run"), **chosen))
+    flags = "--env", "webshop", "--eval-tasks", 16, "--model", tmp_path / "run" / "model"
+    result, last = evaluated(tmp_path / "again", *flags), read_log(tmp_path / "run")[-1]
+    assert (result["success"], result["score"]) == (last["eval/success"], last["eval/score"])
+
+
+@pytest.mark.parametrize(
+    "command, said",
+    [
+        ("evaluate", "--out must be a new folder"),
+        ("evaluate --out full", "not an empty folder"),
+        ("evaluate --out new --repeats 2 --eval-temperature 0", "--repeats must be 1 at"),
+        ("evaluate --out new --model ./absent", "there is no"),
+        ("evaluate --out new --learning-rate 0.1", "--learning-rate"),
+        ("compare grpo sdar --out full", "not an empty folder"),
+        ("compare grpo absent.py --out new", "there is no script"),
+        ("compare grpo full/notes.py --out new", "needs Settings, credit and main"),
+        ("compare grpo grpo.py --out new", "two arms are called grpo"),
+        ("compare grpo sdar~--eval-tasks~3 --out new", "differ in --eval-tasks"),
+        ("compare grpo sdar~--seed=3 --out new", "sets each run's --seed"),
+        ("compare grpo sdar~--gigpo --out new", "--gigpo"),
+        ("compare grpo sdar --seeds 0 --out new", "--seeds must be"),
+        ("compare --env webshop grpo --out new", "name the scripts first"),
+        ("train", "no command train"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(
+    tmp_path, monkeypatch, capsys, command, said
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "full").mkdir()
+    (tmp_path / "full" / "notes.py").write_text("")
+    with pytest.raises(SystemExit) as stop, experiment.input_errors_exit():
+        lab([word.replace("~", " ") for word in command.split()])
+    assert stop.value.code == 2 and said in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["full", "notes.py"]
+
+
+def test_arms_share_their_terms_and_what_still_differs_is_listed():
+    flags = ["--preset", "paper"]
+    shared = parse_settings(Settings, flags)
+    texts = ["grpo", "smrc_sd.py", "uniopsd", "no KL: sdar --kl-coef 0"]
+    arms = [compare._arm(text, flags, shared) for text in texts]
+    assert [arm.settings.kl_coef for arm in arms] == [0.01, 0.01, 0.01, 0]
+    assert {arm.settings.max_new_tokens for arm in arms} == {512}
+    _, _, smrc, uni, no_kl = compare._differences(arms)
+    assert "routing=matched" in smrc and "kl_coef" not in smrc and "divide_by_std=False" in uni
+    assert no_kl.startswith("  no KL (sdar.py): kl_coef=0.0")
+
+
+def test_the_table_pairs_by_seed_and_task_and_keeps_the_best_apart():
+    def run(*won_by_update):
+        return [
+            {"update": n, "tasks": [{"id": str(i), "won": i < wins} for i in range(100)]}
+            for n, wins in enumerate(won_by_update)
+        ]
+
+    baseline = [run(10, 90, last) for last in (20, 50, 80)]
+    steady = [run(10, 10, last + 15) for last in (20, 50, 80)]
+    erratic = [run(10, 10, last) for last in (80, 20, 95)]
+    rows = comparison.summarise({"a": baseline, "steady": steady, "erratic": erratic})
+    assert (rows[0]["last"]["mean"], rows[0]["best"]) == pytest.approx((0.5, 0.9))
+    assert [row["difference"]["mean"] for row in rows[1:]] == pytest.approx([0.15, 0.15])
+    assert [row["verdict"] for row in rows[1:]] == ["above the baseline", "within noise"]
+    alone = comparison.summarise({"a": baseline[:1], "steady": steady[:1]})
+    assert alone[1]["verdict"] == "one seed cannot tell"
+    steady[0][-1]["tasks"].pop()
+    with pytest.raises(InputError, match="tasks have changed"):
+        comparison.summarise({"a": baseline, "steady": steady})
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The runs that a comparison starts. They run in this process, to spare the imports."""
+    commands = []
+
+    class Finished:
+        returncode = 0
+
+        def __init__(self, command, **_):
+            commands.append(command)
+            monkeypatch.setattr(sys, "argv", command[1:])
+            runpy.run_path(command[1], run_name="__main__")
+
+        def poll(self):
+            return 0
+
+    monkeypatch.setattr(jobs, "subprocess", type("", (), {"Popen": Finished}))
+    return commands
+
+
+def test_a_comparison_reuses_only_what_is_still_valid(tmp_path, monkeypatch, launched, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "grpo.py", "mine.py")
+
+    def started(*more):
+        launched.clear()
+        arms = ["grpo", "mine.py", "--env", "searchqa", "--seeds", "1", "--out", "c"]
+        lab(["compare", *arms, *FLAGS, *more])
+        return [(c[1].rpartition("/")[2], "--resume" in c) for c in launched]
+
+    assert started() == [("grpo.py", False), ("mine.py", False)]
+    assert started() == []
+    assert started("--updates", "2") == [("grpo.py", True), ("mine.py", True)]
+    with open("mine.py", "a") as script:
+        script.write("# edited\n")
+    assert started("--updates", "2") == [("mine.py", False)]
+    assert "mine, seed 0 starts anew, since the code has changed" in capsys.readouterr().out
+    assert (tmp_path / "c/arms/mine/seed0.outdated1/model").is_dir()
+    (tmp_path / "c/arms/grpo/seed0/config.json").unlink()  # as if killed while starting
+    assert started("--updates", "2") == [("grpo.py", False)]
+    assert len(started("--updates", "2", "--clip", "0.1")) == 2
+    assert "since --clip has changed" in capsys.readouterr().out
+    with filelock.FileLock(tmp_path / "c/.lock"), pytest.raises(InputError, match="in use"):
+        started()
+
+
+def test_real_processes_run_side_by_side_and_a_failure_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fails_once = 'if not __import__("os").path.exists("mended"):\n        raise KeyError("oops")\n'
+    text = (ROOT / "grpo.py").read_text()
+    text = text.replace("    if settings.gigpo:", f"    {fails_once}    if settings.gigpo:")
+    (tmp_path / "my rule.py").write_text("\ufeff" + text, encoding="utf-8", newline="\r\n")
+    command = ["compare", "my rule.py", "--env", "searchqa"]
+    command += [*FLAGS, "--seeds", "2", "--jobs", "2", "--out", "c"]
+    with pytest.raises(InputError, match="my rule, seed . stopped with status 1: KeyError: 'oops'"):
+        lab(command)
+    (tmp_path / "mended").touch()
+    lab(command)
+    (row,) = json.loads((tmp_path / "c/comparison.json").read_text())["arms"]
+    logs = [read_log(tmp_path / f"c/arms/my-rule/seed{n}") for n in range(2)]
+    assert row["by_seed"] == [log[-1]["eval/success"] for log in logs]
+    assert (tmp_path / "c/comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_edited_script_is_imported_anew(tmp_path):
+    for value in "12":
+        (tmp_path / "grpo.py").write_text((ROOT / "grpo.py").read_text() + f"VALUE = {value}\n")
+        assert int(value) == load_script(str(tmp_path / "grpo.py")).VALUE
+    assert load_script("GRPO.py") is grpo
