@@ -1,12 +1,13 @@
 """A run folder, opened for reading. It takes no lock and writes nothing, so training may go on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from types import ModuleType
 from typing import Any
 
 import torch
+from transformers import AutoTokenizer
 
 import loading
 from chat import Prompt
@@ -41,9 +42,8 @@ class SavedRun:
         shared = {k: x for k, x in self._values_for(Settings).items() if k not in its_own}
         run = self.settings  # GraphOPD refuses a mini-batch that could hold a whole batch
         most = run.tasks_per_update * run.group_size * run.max_turns
-        return make_settings(
-            cls, **shared | {"minibatch_turns": min(run.minibatch_turns, most - 1)}
-        )
+        shared["minibatch_turns"] = min(run.minibatch_turns, most - 1)
+        return make_settings(cls, **shared)
 
     def env(self) -> Env:
         return make_env(self.settings)
@@ -60,6 +60,14 @@ class SavedRun:
             update, _ = self._folder.load_checkpoint(policy)
         policy.optimizer.state.clear()  # twice the weights' size, and of no use here
         return policy, update
+
+    def tokenizer(self) -> Any:
+        """Without the weights, and without the network. None if this machine does not have it."""
+        for name in (self._folder.starting_model(self.settings).model, str(self.path / "model")):
+            with suppress(OSError, ValueError):
+                options = {"local_files_only": True, "trust_remote_code": False}
+                return AutoTokenizer.from_pretrained(name, **options)
+        return None
 
     def metrics(self) -> list[dict[str, float]]:
         with self._reading("metrics.jsonl"):
