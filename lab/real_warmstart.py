@@ -23,6 +23,9 @@ from settings import Settings
 _APPLIANCES = {"clean": "sinkbasin", "heat": "microwave", "cool": "fridge"}
 _RANDOM_ACTIONS = 0.05  # played, never shown as the answer
 _SEARCH_TURNS_KEPT = 0.3  # they would otherwise be five turns in six
+# Wide heads that turn slowly with position, so that a head can find a word anywhere in the prompt.
+_SHAPE: dict[str, Any] = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
+_SHAPE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 
 
 def decide(
@@ -108,12 +111,13 @@ def build(data: str, folder: Path, steps: int, seed: int) -> None:
     env = AlfWorld(data)
     stream = warmstart.shuffled(examples(env, random.Random(seed)), random.Random(seed))
     sample = list(islice(stream, 30_000))
-    model, tokenizer = warmstart.new_model(env, sample, _varying(sample), seed)
+    model, tokenizer = warmstart.new_model(env, sample, _varying(sample), seed, **_SHAPE)
     tied = model.get_input_embeddings(), model.get_output_embeddings()
     plus_words = _PlusWords(tokenizer, model.config.hidden_size)
+    tied[0].weight.data *= 0.3  # a rare token keeps this part as noise
     for layer in tied:
         parametrize.register_parametrization(layer, "weight", plus_words)
-    policy = warmstart.imitate(model, tokenizer, env, stream, steps)
+    policy = warmstart.imitate(model, tokenizer, env, stream, steps, muon=True)
 
     table = tied[0].weight.detach()  # the sums are saved, so the result is an ordinary Qwen3
     for layer in tied:

@@ -18,6 +18,7 @@ from common import Policy, Turn, split_by_length
 from envs import Env
 from lab.demonstrations import Demonstrator, Example
 from lab.files import make_folder, require_empty
+from lab.muon import Muon
 from lab.tokenizer import any_of, build_tokenizer
 from settings import TINY_MARK, Settings, make_settings
 from worlds import InputError, user_path
@@ -25,6 +26,8 @@ from worlds import InputError, user_path
 STEPS = {"alfworld": 3000, "webshop": 1500, "searchqa": 2000, "python": 1500}
 _OWN_STEPS = 1200
 _TURNS_PER_STEP = 32
+_SHAPE: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+_SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 16}
 
 
 def warmstart(
@@ -51,7 +54,7 @@ def warmstart(
 
     varying = demonstrator.varying or _varying_words(sample)
     model, tokenizer = new_model(demonstrator.env, sample, varying, seed)
-    policy = imitate(model, tokenizer, demonstrator.env, stream, steps)
+    policy = imitate(model, tokenizer, demonstrator.env, stream, steps, muon=False)
     save(policy, folder)
     longest = 1 + max(len(policy.chat.encode(example.reply)) for example in sample)
     room = f" --max-new-tokens {longest}" if longest > settings.max_new_tokens else ""
@@ -59,11 +62,12 @@ def warmstart(
 
 
 def imitate(
-    model: Any, tokenizer: Any, world: Env, stream: Iterator[Example], steps: int
+    model: Any, tokenizer: Any, world: Env, stream: Iterator[Example], steps: int, muon: bool
 ) -> Policy:
     """Raise the probability of the demonstrated replies."""
     policy = Policy(model, tokenizer, make_settings(Settings, learning_rate=2e-3, kl_coef=0))
     schedule = transformers.get_linear_schedule_with_warmup(policy.optimizer, steps // 20, steps)
+    matrices = Muon(model.get_decoder().layers.parameters() if muon else [])
     for step in (bar := trange(steps, disable=None)):
         turns = [_turn(world, policy.chat, x) for x in islice(stream, _TURNS_PER_STEP)]
         token_count, loss = sum(len(turn.reply_ids) for turn in turns), 0.0
@@ -71,6 +75,7 @@ def imitate(
             share = -policy.forward(part).logprobs.sum() / token_count
             share.backward()
             loss += share.item()
+        matrices.step(rate=5 * float(schedule.get_last_lr()[0]))
         policy.step()
         schedule.step()
         if (step + 1) % 500 == 0:
@@ -103,20 +108,17 @@ def _varying_words(sample: list[Example]) -> str:
     return rf"\n- [^\n]*|{words}" if few_actions else words
 
 
-def new_model(world: Env, sample: list[Example], varying: str, seed: int) -> tuple[Any, Any]:
+def new_model(
+    world: Env, sample: list[Example], varying: str, seed: int, **shape: Any
+) -> tuple[Any, Any]:
     """Random weights, and a tokenizer for texts like the sample's."""
     tokenizer = build_tokenizer([text for x in sample for text in _texts(world, x)], varying)
     torch.manual_seed(seed)
     config = Qwen3Config(
         vocab_size=len(tokenizer),
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=8,
-        num_key_value_heads=8,
-        head_dim=16,
         tie_word_embeddings=True,
         eos_token_id=tokenizer.eos_token_id,
+        **_SHAPE | shape,
     )
     config.update({TINY_MARK: True})  # the presets then treat it as they do the shipped one
     return Qwen3ForCausalLM(config), tokenizer
