@@ -1,9 +1,11 @@
 """The backbone that every method shares: rollouts, log-probabilities, advantages, GRPO's loss.
 
-An update plays each of a few tasks several times. One play is an *episode*; the episodes of a
-task form a *group*. Every *turn* is one training row: a prompt of its own and a sampled reply.
+An update plays each of a few tasks several times. One play is an *episode*, and a task's episodes
+form a *group*. Every *turn* is one training example: a prompt of its own and a sampled reply.
+A *teacher* is the same model, shown *privileged* text that the student never sees.
 
-Axes: B turns, L positions, N reply tokens (several turns' laid end to end), V vocabulary.
+One optimiser step learns from a *mini-batch*, which is fed through in *micro-batches*.
+Axes: N reply tokens (several turns', laid end to end), V vocabulary.
 """
 
 import copy
@@ -17,14 +19,14 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 import memory
 import parallel
+import passes
 from chat import Chat, Prompt
 from envs import Env, Observation, Reference, Task
-from loading import logits_of, uses_bfloat16
+from loading import uses_bfloat16
 from settings import Settings
 from stepping import Worlds
 from worlds import InputError
@@ -32,15 +34,15 @@ from worlds import InputError
 
 @dataclass(eq=False)  # compared by identity, so that a turn can be a key
 class Turn:
-    observation: Observation  # what the agent saw
-    prompt: Prompt
+    observation: Observation  # what the agent saw: its .text and .admissible actions
+    prompt: Prompt  # .ids holds the task, the last few turns and the observation
     reply_ids: list[int]  # as sampled, end token included; never decoded and encoded again
     reply: str
     action: str
     valid: bool  # well formed; says nothing on whether the action worked
-    outcome: Observation  # what the world answered, with the reward
+    outcome: Observation  # what the world answered, with the .reward
     logprobs: Tensor = torch.empty(0)  # of reply_ids, under the weights that sampled them
-    reference_logprobs: Tensor = torch.empty(0)  # under the starting weights
+    reference_logprobs: Tensor = torch.empty(0)  # under the starting weights, for the KL term
 
 
 @dataclass(eq=False)
@@ -48,8 +50,8 @@ class Episode:
     task: Task
     group: int
     turns: list[Turn] = field(default_factory=list)
-    reference: Reference | None = None  # privileged: for teachers only
-    skills: str = ""  # likewise
+    reference: Reference | None = None  # privileged: .actions that win the task
+    skills: str = ""  # privileged: advice for the task's type
 
     @property
     def reward(self) -> float:
@@ -71,7 +73,8 @@ class Credit:
     importance: float  # how much the rule thinks that the turn matters
     diagnostics: dict[str, float] = field(default_factory=dict)  # named numbers; the run logs them
     privileged: str = ""  # what the teacher was told, if there is one
-    teacher_logprobs: Tensor | None = None
+    teacher_logprobs: Tensor | None = None  # of the reply's tokens, if it was told anything
+    weight: float = 0.0  # the turn's share of an extra loss that weighs turns
 
 
 @dataclass
@@ -84,7 +87,7 @@ class Scores:
 
 Credits = dict[Turn, Credit]
 Metrics = dict[str, float]
-Score = Callable[..., list[Tensor]]  # Policy.score
+Score = Callable[..., list[Tensor]]  # Policy.score, as `credit` gets it
 
 
 class Policy:
@@ -98,7 +101,6 @@ class Policy:
         # We must sample from the very distribution that we score, so those are set aside.
         self.own_generation_config = model.generation_config
         model.generation_config = GenerationConfig()
-        self.bfloat16 = uses_bfloat16(settings, model.device)
         self.vocabulary = len(model.get_output_embeddings().weight)
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         rate, decay = settings.learning_rate, settings.weight_decay
@@ -108,60 +110,35 @@ class Policy:
     def frozen(self) -> "Policy":
         """A copy whose weights stay as they are now."""
         snapshot = copy.copy(self)
-        snapshot.model = memory.frozen_copy(self.model, self.bfloat16)
+        bfloat16 = uses_bfloat16(self.settings, self.model.device)
+        snapshot.model = memory.frozen_copy(self.model, bfloat16)
         return snapshot
 
-    @torch.no_grad()
     def sample(self, prompts: list[Prompt], temperature: float) -> list[list[int]]:
-        """One reply per prompt, up to and including its first end token."""
-        ids, attended = self._pad([prompt.ids for prompt in prompts], "left")
-        ends = self.chat.end_ids
-        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
-        with self._autocast():
-            output = self.model.generate(
-                input_ids=ids,
-                attention_mask=attended,
-                cache=self._read_once(ids[:, :-1], attended[:, :-1]),
-                max_new_tokens=self.settings.max_new_tokens,
-                eos_token_id=ends,
-                pad_token_id=ends[0],
-                **(sampling if temperature > 0 else {"do_sample": False}),
-            )
-        rows = output[:, ids.shape[1] :].tolist()
-        return [row[: next((i + 1 for i, x in enumerate(row) if x in ends), None)] for row in rows]
+        ids = [prompt.ids for prompt in prompts]
+        return passes.generate(self.model, ids, self.chat.end_ids, temperature, self.settings)
 
     def forward(self, turns: Sequence[Turn]) -> Scores:
-        """Score the sampled replies, with gradient. Prompts are padded on the left and replies on
-        the right, so all replies start in one column and only their positions need logits."""
-        prompts, in_prompt = self._pad([turn.prompt.ids for turn in turns], "left")
-        replies, in_reply = self._pad([turn.reply_ids for turn in turns], "right")
-        # Position i predicts token i + 1, so the last token need not be fed.
-        ids = torch.cat([prompts, replies], dim=1)[:, :-1]  # [B, L]
-        attended = torch.cat([in_prompt, in_reply], dim=1)[:, :-1]
-        # A checkpointed layer runs twice, and would write to a cache twice.
-        recomputed = self.settings.gradient_checkpointing and torch.is_grad_enabled()
-        read = 0 if recomputed else prompts.shape[1] - 1
-        with self._autocast():
-            cache = self._read_once(ids[:, :read], attended[:, :read]) if read else None
-            output = self._decode(ids[:, read:], attended, cache=cache, use_cache=bool(read))
-        hidden = output.last_hidden_state[:, -replies.shape[1] :]
-        hidden, sampled = hidden[in_reply.bool()], replies[in_reply.bool()]  # [N, width], [N]
+        """Score the sampled replies, with gradient."""
+        prompts, replies = [t.prompt.ids for t in turns], [t.reply_ids for t in turns]
+        hidden = passes.hidden_states(self.model, prompts, replies, self.settings)  # [N, width]
+        sampled = torch.tensor([token for ids in replies for token in ids], device=hidden.device)
 
         def distribution(rows: slice) -> Tensor:
-            with self._autocast():
-                logits = logits_of(self.model, hidden[rows])
-            return (logits.float() / self.settings.temperature).log_softmax(dim=-1)
+            logits = passes.logits(self.model, hidden[rows], self.settings)  # [rows, V]
+            return (logits / self.settings.temperature).log_softmax(dim=-1)
 
         def logprob_and_entropy(rows: slice) -> Tensor:
-            every = distribution(rows)
-            entropy = -(every.exp() * every).sum(dim=-1, keepdim=True)
-            return torch.cat([every.gather(-1, sampled[rows, None]), entropy], dim=-1)
+            logprobs = distribution(rows)
+            entropy = -(logprobs.exp() * logprobs).sum(dim=-1, keepdim=True)
+            return torch.cat([logprobs.gather(-1, sampled[rows, None]), entropy], dim=-1)
 
         both = memory.in_chunks(logprob_and_entropy, len(sampled), self.vocabulary)  # [N, 2]
         return Scores(both[:, 0], both[:, 1], distribution)
 
     def tell(self, turn: Turn, privileged: str, inside: bool = False) -> Turn:
-        """The turn as a teacher sees it: the same reply, after a prompt with privileged text."""
+        """The turn as a teacher sees it: the same reply, after a prompt with privileged text.
+        That stands in front of the prompt or, if `inside`, just before its closing instruction."""
         prompt = self.chat.with_privileged(turn.prompt, privileged, inside)
         length = len(prompt.ids) + len(turn.reply_ids)
         if length > getattr(self.model.config, "max_position_embeddings", length):
@@ -176,7 +153,7 @@ class Policy:
         With one privileged text per turn, this is a teacher's pass."""
         if privileged is not None:
             turns = [self.tell(*pair, inside) for pair in zip(turns, privileged, strict=True)]
-        return parallel.spread(self._score, turns)
+        return parallel.spread(self._score, turns)  # self._score(turns), shared out among GPUs
 
     def _score(self, turns: list[Turn]) -> list[Tensor]:
         scored: dict[Turn, Tensor] = {}
@@ -195,39 +172,13 @@ class Policy:
         self.optimizer.zero_grad()
         return {"train/grad_norm": norm.item() if finite else 0, "train/skipped_share": 1 - finite}
 
-    def gradient_norm(self, loss: Tensor) -> float:
-        """For comparing the terms of a loss. Leaves the accumulated gradient as it is."""
-        gradients = torch.autograd.grad(loss, self.weights, retain_graph=True, allow_unused=True)
-        return torch.nn.utils.get_total_norm(x for x in gradients if x is not None).item()
-
-    def _read_once(self, ids: Tensor, attended: Tensor) -> Any:
-        """The rows' keys and values. A group's prompts are often equal, and are then read once."""
-        distinct, copies = torch.cat([ids, attended], dim=1).unique(dim=0, return_inverse=True)
-        cache = self._decode(*distinct.chunk(2, dim=1), use_cache=True).cache
-        cache.reorder_cache(copies)
-        return cache
-
-    def _decode(self, ids: Tensor, attended: Tensor, **options: Any) -> Any:
-        """The model without its output layer. `attended` also covers what a cache holds."""
-        positions = (attended.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        inputs = {"input_ids": ids, "attention_mask": attended, "position_ids": positions}
-        return self.model.get_decoder()(**inputs, **options)
-
-    def _pad(self, rows: list[list[int]], side: str) -> tuple[Tensor, Tensor]:
-        """Ids and a mask of the real ones. The mask comes from lengths, so no pad id is needed."""
-        ids = pad_sequence([torch.tensor(row) for row in rows], True, -1, side)
-        return ids.clamp(min=0).to(self.model.device), (ids >= 0).long().to(self.model.device)
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.bfloat16)
-
 
 def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -> list[Episode]:
     """A training batch: a group of episodes per task, with the log-probabilities of every turn."""
     privileged = Worlds(env, settings.env_seconds).privileged(tasks)
     batch = [
-        Episode(task, group, [], *privileged[group])
-        for group, task in enumerate(tasks)
+        Episode(task, group, reference=reference, skills=skills)
+        for group, (task, (reference, skills)) in enumerate(zip(tasks, privileged, strict=True))
         for _ in range(settings.group_size)
     ]
     batch = parallel.spread(
@@ -254,7 +205,7 @@ def play(
     """Fill in the episodes' turns, a rollout batch at a time."""
     for start in range(0, len(episodes), settings.rollout_batch):
         playing = episodes[start : start + settings.rollout_batch]
-        with Worlds(env, settings.env_seconds) as worlds:
+        with Worlds(env, settings.env_seconds) as worlds:  # a copy of env for each episode
             seen = worlds.reset({episode: episode.task for episode in playing})
             play_on(policy, worlds, playing, seen, temperature)
     return episodes
@@ -276,7 +227,7 @@ def play_on(
         parsed = [worlds[e].parse(reply, policy.chat.prefill) for e, reply in said]
         actions, valid = zip(*parsed, strict=True)
         outcomes = worlds.step(playing, actions)
-        turns = map(Turn, seen, prompts, sampled, replies, actions, valid, outcomes)
+        turns = map(Turn, seen, prompts, sampled, replies, actions, valid, outcomes)  # by field
         for episode, turn in zip(playing, turns, strict=True):
             episode.turns.append(turn)
         playing = [e for e in playing if not e.is_over(policy.settings.max_turns)]
@@ -333,12 +284,12 @@ def turn_returns(batch: list[Episode], gamma: float, invalid_penalty: float) -> 
 
 
 def anchors(batch: list[Episode], similarity: float | None) -> list[int]:
-    """Per turn: a number shared by the group's turns that acted on the same observation or, with
-    `similarity`, on one that much like the anchor's first. GiGPO and UniOPSD compare within it."""
-    founders: dict[int, dict[str, int]] = defaultdict(dict)  # group -> observation -> anchor
+    """Per turn: the number of its *anchor*, the group's turns that acted on the same observation.
+    With `similarity`, an observation counts as the first earlier one that is so much like it."""
+    numbered: dict[int, dict[str, int]] = defaultdict(dict)  # group -> observation -> anchor
     numbers, count = [], 0
     for episode in batch:
-        known = founders[episode.group]
+        known = numbered[episode.group]
         for turn in episode.turns:
             text = turn.observation.text
             if similarity is not None:
@@ -359,7 +310,7 @@ def uniform_credit(turn: Turn, advantage: float) -> Credit:
 class MicroBatch:
     turns: list[Turn]  # what one forward pass holds
     token_count: int  # reply tokens of the whole mini-batch: the divisor of every token mean
-    probe: bool  # true for one micro-batch per update, on which gradients' sizes are compared
+    probe: bool  # for the logs only: gradients' sizes are compared on one micro-batch per update
 
 
 @dataclass
@@ -375,17 +326,18 @@ def minibatches(batch: list[Episode], settings: Settings) -> list[MiniBatch]:
         if not packs or len(turns_of([*packs[-1], batch[index]])) > settings.minibatch_turns:
             packs.append([])
         packs[-1].append(batch[index])
-    result = []
-    for number, pack in enumerate(packs):
-        turns, size = turns_of(pack), settings.micro_batch
-        token_count = sum(len(turn.reply_ids) for turn in turns)
-        probe = []
-        if number == len(packs) // 2:  # drawn at random: the shortest prompts are all first turns
-            probe = [turns[index] for index in torch.randperm(len(turns))[:size].tolist()]
-        parts = [probe, *split_by_length([turn for turn in turns if turn not in probe], size)]
-        micro_batches = [MicroBatch(part, token_count, part is probe) for part in parts if part]
-        result.append(MiniBatch(pack, parallel.share(micro_batches)))
-    return result
+    return [
+        MiniBatch(pack, _micro_batches(turns_of(pack), settings.micro_batch, n == len(packs) // 2))
+        for n, pack in enumerate(packs)
+    ]
+
+
+def _micro_batches(turns: list[Turn], size: int, with_probe: bool) -> list[MicroBatch]:
+    token_count = sum(len(turn.reply_ids) for turn in turns)
+    # The probe is drawn at random, since the shortest prompts are all first turns.
+    probe = [turns[i] for i in torch.randperm(len(turns))[:size].tolist()] if with_probe else []
+    parts = [probe, *split_by_length([turn for turn in turns if turn not in probe], size)]
+    return parallel.share([MicroBatch(part, token_count, part is probe) for part in parts if part])
 
 
 def split_by_length(turns: Sequence[Turn], size: int) -> list[list[Turn]]:
@@ -407,10 +359,12 @@ def grpo_loss(
     ratio = (new - old).clamp(max=20).exp()
     plain = -advantage * ratio
     clipped = -advantage * ratio.clamp(1 - settings.clip, 1 + settings.clip)
+    # PPO's clip leaves the loss unbounded where a bad token has grown much likelier. This caps it.
     dual_clipped = (advantage < 0) & (ratio > settings.dual_clip)
     surrogate = torch.where(dual_clipped, -advantage * settings.dual_clip, plain.maximum(clipped))
-    x = (reference - new).clamp(max=20)
-    kl = (x.exp() - x - 1).clamp(max=10)  # the k3 estimate of KL(student || reference)
+    # "k3", r - 1 - log r with r = π_reference / π, estimates KL(π || π_reference) from samples.
+    log_r = (reference - new).clamp(max=20)
+    kl = (log_r.exp() - log_r - 1).clamp(max=10)
     loss = surrogate + settings.kl_coef * kl - settings.entropy_coef * student.entropy
 
     terms = {"loss": loss, "pg_loss": surrogate, "kl": kl, "entropy": student.entropy}

@@ -198,20 +198,20 @@ class Run:
         now = time.perf_counter()
         self._metrics[f"time/{name}"], self._lap_started = now - self._lap_started, now
 
-    def add(self, metrics: Metrics) -> None:
+    def log_loss(self, metrics: Metrics) -> None:
         """A micro-batch's shares. They add up within a step, and are averaged over the steps."""
         for name, value in metrics.items():
             self._sums[name] += value
 
-    def add_step(self, metrics: Metrics) -> None:
+    def log_step(self, metrics: Metrics) -> None:
         self._metrics["train/steps"] += 1
         if not parallel.rank():  # every process has the same
-            self.add(metrics)
+            self.log_loss(metrics)
 
     def compare_gradients(self, grpo_loss: Tensor, extra_loss: Tensor, micro: MicroBatch) -> None:
         """On the update's probe, log how hard the extra loss pulls, relative to GRPO's."""
         if micro.probe:
-            grpo, extra = map(self.policy.gradient_norm, (grpo_loss, extra_loss))
+            grpo, extra = (gradient_norm(self.policy, loss) for loss in (grpo_loss, extra_loss))
             self._metrics |= {"distill/grad_norm": extra, "distill/grpo_grad_norm": grpo}
             self._metrics["distill/grad_ratio"] = extra / max(grpo, 1e-12)
 
@@ -323,6 +323,12 @@ class Run:
                 f"Warning: for {self._tied_updates} updates, every group's episodes have tied in "
                 f"reward, which gives GRPO nothing to learn from. {advice}"
             )
+
+
+def gradient_norm(policy: Policy, loss: Tensor) -> float:
+    """Leaves the accumulated gradient as it is."""
+    gradients = torch.autograd.grad(loss, policy.weights, retain_graph=True, allow_unused=True)
+    return torch.nn.utils.get_total_norm(x for x in gradients if x is not None).item()
 
 
 def training_tasks(tasks: list[Task], update: int, settings: Settings) -> list[Task]:

@@ -5,7 +5,8 @@ Lin et al., "GraphOPD: Graph-Augmented On-Policy Distillation for LLM Agents", a
 Read from the world's replies which turns enabled which later ones, and walk that graph at random:
 where the walker spends its time is each turn's structural credit. Blend the credit with how far
 student and teacher disagree on the turn, and squash the blend into a soft mask. The mask weights a
-KL to the teacher, a frozen snapshot of the student, which is added to GRPO's loss.
+KL to the teacher, which is added to GRPO's loss. The teacher is a snapshot of the policy that
+sampled the batch: it knows nothing new, and acts as a brake on the turns that matter most.
 
     python graphopd.py --env alfworld
 
@@ -64,10 +65,10 @@ class Settings(SharedSettings):
     """Train an agent with GraphOPD."""
 
     distill_coef: float = 0.05  # λ, the weight of the distillation term [paper]
-    teacher: Literal["snapshot", "privileged"] = "snapshot"  # privileged reads skills (ours)
+    teacher: Literal["snapshot", "privileged"] = "snapshot"  # ours: the live policy, with skills
     kl_estimator: Literal["auto", "k3", "k1", "exact"] = "auto"  # auto: k3; exact if privileged
     structure_weight: float = 0.7  # α, structural credit's share of the aptitude
-    damping: float = 0.85  # δ, the chance that the walker follows an edge
+    damping: float = 0.85  # the chance that the walker follows an edge
     order_weight: float = 0.2  # weight of an edge from one kept turn to the next
     backtrack_weight: float = 2.0  # weight of an edge from a detour to where the task resumed
     std_floor: float = 1e-6  # a signal that varies less than this counts as constant
@@ -102,8 +103,9 @@ class Settings(SharedSettings):
 
 
 # 1. Footprints: the state that each turn read and wrote, found by rule from text alone [paper].
-# A Footprint has two sets of keys "entity|attribute", `reads` and `writes`, and a flag `goal` for a
-# turn that acts on the task itself. The other environments' rules are in footprints.py.
+# A Footprint has two sets of keys, `reads` and `writes`, and a flag `goal` for a turn that acts on
+# the task itself. Opening a fridge reads "agent|at" and writes "fridge 1|open"; taking an egg from
+# it then reads that key. The other environments' rules are in footprints.py.
 
 OBJECT, PLACE = r"(?P<o>[a-z]+ \d+)", r"(?P<r>[a-z]+ \d+)"
 ALFWORLD_RULES = [  # (the reply, which shows that the action worked; reads; writes)
@@ -165,7 +167,7 @@ def dependency_edges(footprints: list[Footprint]) -> list[Edge]:
     [paper]: `agent` is touched almost everywhere, and says little."""
     n = len(footprints)
     touches = Counter(entity for f in footprints for entity in entities(f.reads | f.writes))
-    rarity = {entity: math.log(1 + n / df) / math.log(1 + n) for entity, df in touches.items()}
+    rarity = {name: math.log(1 + n / turns) / math.log(1 + n) for name, turns in touches.items()}
     last_writer: dict[str, int] = {}
     edges = []
     for reader, footprint in enumerate(footprints):
@@ -192,7 +194,9 @@ def kept_turns(footprints: list[Footprint], dependencies: list[Edge]) -> list[in
 def build_graph(footprints: list[Footprint], settings: Settings) -> list[Edge]:
     edges = dependency_edges(footprints)
     kept = kept_turns(footprints, edges)
-    for turn in range(len(footprints) if kept else 0):
+    if not kept:
+        return edges
+    for turn in range(len(footprints)):
         next_kept = next((later for later in kept if later > turn), kept[-1])
         if turn not in kept:  # a detour hands its credit to the turn that resumed the task
             edges.append((turn, next_kept, settings.backtrack_weight))
@@ -205,7 +209,7 @@ def build_graph(footprints: list[Footprint], settings: Settings) -> list[Edge]:
 
 
 def stationary_distribution(n: int, edges: Iterable[Edge], damping: float) -> np.ndarray:
-    """The fixed point of c = δ·Pᵀc + (1 - δ)/n. The map contracts by δ, so there is only one."""
+    """PageRank: the one credit c, of shape [n], with c = damping · Pᵀc + (1 - damping) / n."""
     if not 0 <= damping < 1:
         raise ValueError(f"damping must lie in [0, 1), not {damping}")
     if n == 0:
@@ -217,7 +221,7 @@ def stationary_distribution(n: int, edges: Iterable[Edge], damping: float) -> np
         weights[src, dst] += weight
     weights[weights.sum(axis=1) == 0] = 1  # from a turn without edges, the walker goes anywhere
     transitions = weights / weights.sum(axis=1, keepdims=True)  # P
-    # The paper iterates the map. Solving (I - δ·Pᵀ)c = (1 - δ)/n gives the limit in one step.
+    # The paper iterates that equation. It is linear, so solving it gives the limit at once.
     return np.linalg.solve(np.eye(n) - damping * transitions.T, np.full(n, (1 - damping) / n))
 
 
@@ -228,7 +232,7 @@ def structural_credit(episode: Episode, settings: Settings) -> np.ndarray:
     return stationary_distribution(len(steps), build_graph(footprints, settings), settings.damping)
 
 
-# 4. Aptitude and mask, within one episode.
+# 4. Aptitude and mask. Arrays have one entry per turn of one episode.
 
 
 def standardise(x: np.ndarray, floor: float) -> np.ndarray:
@@ -236,7 +240,7 @@ def standardise(x: np.ndarray, floor: float) -> np.ndarray:
 
 
 def aptitude(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
-    """a = α·z(ln c) + (1 - α)·z(d). The logarithm stops one hub from flattening the rest."""
+    """A blend of two z-scores. The logarithm stops one hub from flattening the rest."""
     fixed = {"divergence_only": 0.0, "structure_only": 1.0, "gepo_style": 1.0}
     alpha = fixed.get(settings.ablation, settings.structure_weight)
     z_structure = standardise(np.log(structure), settings.std_floor)
@@ -245,14 +249,19 @@ def aptitude(structure: np.ndarray, divergence: np.ndarray, settings: Settings) 
 
 
 def mask(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
-    """m = sigmoid(z(a)) [paper]: more weight above the episode's mean, but no turn left out."""
+    """More weight above the episode's mean aptitude, but no turn left out [paper]."""
     z = standardise(aptitude(structure, divergence, settings), settings.std_floor)
-    soft, n = 1 / (1 + np.exp(-z)), len(z)
+    return ablate(1 / (1 + np.exp(-z)), divergence, settings)
+
+
+def ablate(soft: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
+    """The controls. The method itself keeps the soft mask."""
+    n = len(soft)
     match settings.ablation:
         case "uniform":
             return np.ones(n)
         case "hard":
-            return (z > 0).astype(float) if z.any() else np.ones(n)
+            return (soft > 0.5).astype(float) if (soft > 0.5).any() else np.ones(n)
         case "shuffled":
             return soft[torch.randperm(n).numpy()]
         case "topk_kl" | "random_k":
@@ -282,17 +291,17 @@ def credit(
     return credits, state
 
 
-# 5. The loss: L = L_GRPO + λ · mean over episodes of (Σ m·KL / Σ m).
+# 5. The loss: L = L_GRPO + λ · mean over episodes of (Σ mask · KL / Σ mask), summing over turns.
 
 
 def assign_masks(
     minibatch: MiniBatch, credits: Credits, score: Score, has_moved: bool, settings: Settings
 ) -> None:
-    """Once per mini-batch, as the divergence depends on the student of the moment. Notes each
-    turn's divergence, mask and weight in the loss among its diagnostics, for `extra_loss`."""
+    """Set each turn's weight in `extra_loss`. Once per mini-batch, as the divergence depends on the
+    student of the moment."""
     turns = [turn for turn in common.turns_of(minibatch.episodes) if turn.reply_ids]
     teacher = [turn.logprobs for turn in turns]  # the snapshot is the policy that sampled them
-    student = score(turns) if has_moved else teacher  # else d is 0 exactly, not rounding noise
+    student = score(turns) if has_moved else teacher  # else 0 exactly, not rounding noise
     if settings.teacher == "privileged":
         teacher = score(turns, [credits[turn].privileged for turn in turns])
     gaps = {turn: s - t for turn, s, t in zip(turns, student, teacher, strict=True)}
@@ -300,11 +309,11 @@ def assign_masks(
     episodes = [[turn for turn in e.turns if turn in gaps] for e in minibatch.episodes]
     episodes = [episode for episode in episodes if episode]
     for episode in episodes:
-        structure = np.array([credits[turn].importance for turn in episode])
+        structure = np.array([credits[turn].importance for turn in episode])  # see `credit`
         divergence = np.array([gaps[turn].abs().mean().item() for turn in episode])
         masks = mask(structure, divergence, settings)
         for turn, d, m in zip(episode, divergence, masks, strict=True):
-            weight = m / masks.sum() / len(episodes)
+            credits[turn].weight = weight = m / masks.sum() / len(episodes)
             credits[turn].diagnostics |= {"divergence": d, "mask": m, "weight": weight}
 
 
@@ -341,9 +350,7 @@ def extra_loss(
         old = torch.cat([turn.logprobs for turn in micro.turns]).to(student.logprobs)
         kl = sampled_kl(student.logprobs, old, settings.estimator)
     weights = [  # a turn's KL is the mean over its tokens
-        credits[turn].diagnostics["weight"] / len(turn.reply_ids)
-        for turn in micro.turns
-        for _ in turn.reply_ids
+        credits[turn].weight / len(turn.reply_ids) for turn in micro.turns for _ in turn.reply_ids
     ]
     loss = (kl.new_tensor(weights) * kl).sum()
     return settings.distill_coef * loss, {"distill/loss": loss.item()}
@@ -352,7 +359,7 @@ def extra_loss(
 def main(settings: Settings) -> None:
     watched = {"credit/divergence": "mean gap between student and teacher"} | experiment.GRAD_RATIO
     run = experiment.Run(settings, __file__, watched if settings.distils else {})
-    policy, state = run.policy, run.state
+    policy, state = run.policy, run.state  # `run` also draws tasks, evaluates, logs and saves
     for tasks in run.updates():
         batch = common.roll_out(policy, run.env, tasks, settings)
         run.lap("rollout")
@@ -373,8 +380,8 @@ def main(settings: Settings) -> None:
                     run.compare_gradients(loss, extra, micro)
                     loss, metrics = loss + extra, metrics | extra_metrics
                 loss.backward()
-                run.add(metrics)
-            run.add_step(policy.step())
+                run.log_loss(metrics)
+            run.log_step(policy.step())
         del teacher  # before the next copy is made
         run.lap("train")
         run.log(batch, credits, state)

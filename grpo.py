@@ -9,9 +9,9 @@ is what the other scripts set out to change.
     python grpo.py --env alfworld
 
 With --gigpo (Feng et al., arXiv 2505.10978), a turn is also compared with the turns of its group
-that acted on the same observation.
+that acted on the same observation: its *anchor*.
 
-Departures from that code, shared by every script:
+Departures from that code, shared by every script (common.py explains the terms):
 1. A mini-batch holds whole episodes, shuffled. Theirs are cut anywhere, in order.
 2. One token mean covers a mini-batch, so the micro-batch size cannot change the gradient.
 3. Group statistics use float64 and no duplicated rows, and a tie gives exactly 0.
@@ -40,16 +40,15 @@ class Settings(SharedSettings):
     omega: float = 1.0  # the weight of GiGPO's step advantage
     similarity: float | None = None  # observations this much alike share an anchor; None is exact
 
+    # Other defaults, by environment.
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {"searchqa": {"similarity": 0.9}}
 
-    def __post_init__(self) -> None:
+    def __post_init__(self) -> None:  # refuses bad flags
         super().__post_init__()
         self.require_within(0, 1, "gamma", "similarity")
         self.require_within(0, math.inf, "omega")
-        for name in ("gamma", "omega", "similarity"):
-            default = self.BY_ENV.get(self.env, {}).get(name, getattr(Settings, name))
-            unchanged = getattr(self, name) in (default, None)
-            self.require(name, self.gigpo or unchanged, "left alone without --gigpo")
+        if not self.gigpo:
+            self.require_defaults("without --gigpo", "gamma", "omega", "similarity")
 
 
 def credit(
@@ -57,7 +56,7 @@ def credit(
 ) -> tuple[Credits, State]:
     """Once per update: each turn's advantages. `score` makes teacher passes and `state` carries
     numbers between updates; GRPO needs neither."""
-    advantages = common.group_advantages(batch, settings)
+    advantages = common.group_advantages(batch, settings)  # turn -> (reward - mean) / std
     if settings.gigpo:
         returns = common.turn_returns(batch, settings.gamma, settings.invalid_penalty)
         anchors = common.anchors(batch, settings.similarity)
@@ -69,7 +68,7 @@ def credit(
 
 def main(settings: Settings) -> None:
     run = experiment.Run(settings, __file__)
-    policy, state = run.policy, run.state
+    policy, state = run.policy, run.state  # `run` also draws tasks, evaluates, logs and saves
     for tasks in run.updates():
         batch = common.roll_out(policy, run.env, tasks, settings)
         run.lap("rollout")
@@ -81,8 +80,8 @@ def main(settings: Settings) -> None:
                 student = policy.forward(micro.turns)
                 loss, metrics = common.grpo_loss(student, micro, credits, settings)
                 loss.backward()
-                run.add(metrics)
-            run.add_step(policy.step())
+                run.log_loss(metrics)
+            run.log_step(policy.step())
         run.lap("train")
         run.log(batch, credits, state)
     run.finish()

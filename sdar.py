@@ -1,4 +1,4 @@
-"""SDAR: gated self-distillation from skill notes, the baseline that all three papers compare with.
+"""SDAR: gated self-distillation from skill notes. GraphOPD, SMRC-SD and UniOPSD compare with it.
 
 It follows the ZJU-REAL/SDAR code; we did not consult the paper.
 
@@ -62,19 +62,20 @@ def extra_loss(
     student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy, settings: Settings
 ) -> tuple[Tensor, Metrics]:
     """This micro-batch's share of mean(gate · δ), where δ = log π_teacher - log π_student.
-    `credit` has already scored the teacher, so its weights are not needed here."""
+    Every script's has this signature; here `credit` has already scored the teacher."""
     targets = [credits[turn].teacher_logprobs for turn in micro.turns]
     gap = torch.cat(cast(list[Tensor], targets)).to(student.logprobs) - student.logprobs  # [N]
-    # The gate is a constant, so the term can only raise a sampled token's probability.
+    # With the gate held constant, the gradient is -gate · ∇log π: imitation of the sampled tokens.
     gate = torch.sigmoid(settings.gate_beta * gap.detach())
-    terms = {"loss": gate * gap, "gate_mean": gate, "gate_open_share": gate > 0.5, "gap_mean": gap}
+    loss = gate * gap
+    terms = {"loss": loss, "gate_mean": gate, "gate_open_share": gate > 0.5, "gap_mean": gap}
     metrics = {f"distill/{name}": x.sum().item() / micro.token_count for name, x in terms.items()}
-    return settings.distill_coef * terms["loss"].sum() / micro.token_count, metrics
+    return settings.distill_coef * loss.sum() / micro.token_count, metrics
 
 
 def main(settings: Settings) -> None:
     run = experiment.Run(settings, __file__, experiment.GRAD_RATIO)
-    policy, state = run.policy, run.state
+    policy, state = run.policy, run.state  # `run` also draws tasks, evaluates, logs and saves
     for tasks in run.updates():
         batch = common.roll_out(policy, run.env, tasks, settings)
         run.lap("rollout")
@@ -90,8 +91,8 @@ def main(settings: Settings) -> None:
                     run.compare_gradients(loss, extra, micro)
                     loss, metrics = loss + extra, metrics | extra_metrics
                 loss.backward()
-                run.add(metrics)
-            run.add_step(policy.step())
+                run.log_loss(metrics)
+            run.log_step(policy.step())
         run.lap("train")
         run.log(batch, credits, state)
     run.finish()

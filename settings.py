@@ -121,6 +121,11 @@ class Settings:
         if not holds:
             raise InputError(f"{flag(name)} must be {rule}, not {getattr(self, name)!r}.")
 
+    def require_defaults(self, reason: str, *names: str) -> None:
+        for name in names:
+            default = self.BY_ENV.get(self.env, {}).get(name, getattr(type(self), name))
+            self.require(name, getattr(self, name) in (default, None), f"left alone {reason}")
+
     def require_within(self, low: float, high: float, *names: str) -> None:
         rule = f"from {low} to {high}" if high < math.inf else f"finite and at least {low}"
         for name in names:

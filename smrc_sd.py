@@ -39,21 +39,21 @@ import experiment
 from common import Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores, Turn
 from envs import Observation, Reference
 from experiment import State
+from matchers import Match, accepted, match_history, match_search, match_webshop, normalise
 from settings import Settings as SharedSettings
-from worlds.searchqa.rules import mentions
 
 
 @dataclass(frozen=True)
 class Settings(SharedSettings):
-    """Train an agent with SMRC-SD. FullPath-SD is --routing all --context plain, and the random
-    control is --routing random --context plain. docs/methods.md lists all eight variants."""
+    """Train an agent with SMRC-SD. The paper's baseline FullPath-SD, which shows the path on every
+    turn, is --routing all --context plain."""
 
     distill_coef: float = 0.01  # the weight of the distillation term
     routing: Literal["matched", "all", "random", "unmatched"] = "matched"  # the turns to distil
     context: Literal["full", "plain", "no_state", "no_candidate"] = "full"  # told on a match
     kl_coef: float = 0.0  # weight of the KL from the starting model; this paper has none
 
-    BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {
+    BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {  # these replace the environments' defaults
         "alfworld": {"max_new_tokens": 1024},
         "searchqa": {"kl_coef": 0.0},
         "python": {"kl_coef": 0.0},
@@ -83,7 +83,7 @@ class Signature:
 def signature(actions: Sequence[str], start: str, tracked: set[str] | None = None) -> Signature:
     """Places and properties are kept only for `tracked` objects or, without any, for all."""
     state = Signature(start)
-    for action in map(normalise, actions):
+    for action in map(normalise, actions):  # in lower case, with single spaces
         if found := re.fullmatch("go to (.+)", action):
             state.location = found[1]
         elif found := re.fullmatch("take (.+?) from .+", action):
@@ -94,7 +94,8 @@ def signature(actions: Sequence[str], start: str, tracked: set[str] | None = Non
             state.places[found[1]] = found[2]
         elif found := re.fullmatch("(clean|heat|cool|slice) (.+?) with .+", action):
             undone = {"heat": "cool", "cool": "heat"}.get(found[1], "")
-            state.properties = state.properties - {(undone, found[2])} | {(found[1], found[2])}
+            state.properties.discard((undone, found[2]))
+            state.properties.add((found[1], found[2]))
         elif found := re.fullmatch("use (.+)", action):
             state.used.add(found[1])
     if tracked is not None:
@@ -103,35 +104,11 @@ def signature(actions: Sequence[str], start: str, tracked: set[str] | None = Non
     return state
 
 
-def normalise(text: str) -> str:
-    return " ".join(text.lower().split())
-
-
-def accepted(seen: Sequence[Observation], actions: Sequence[str]) -> list[tuple[str, Observation]]:
-    """The actions that the world did not reject, with its replies. Throughout, `seen` holds the
-    first observation and then the reply to each of `actions`."""
-    return [
-        (action, reply)
-        for before, action, reply in zip(seen, actions, seen[1:], strict=False)
-        if "nothing happens" not in normalise(reply.text) and on_offer(action, before)
-    ]
-
-
-def on_offer(action: str, now: Observation) -> bool:
-    return not now.admissible or normalise(action) in map(normalise, now.admissible)
-
-
 # 2. The matchers: the furthest position on the path that the student's state fits. They run before
-# a turn's action, so neither that action nor the reward plays a part.
-
-
-@dataclass
-class Match:
-    position: int | None = None  # how many of the path's actions count as done
-    candidates: list[str] = field(default_factory=list)  # the actions that would go on from there
-    state: str = ""  # the student's, in a line for the teacher
-    agreement: dict[str, bool] | None = None  # by field, at the closest position
-    shown_path: list[str] | None = None  # if the teacher may not see all of it
+# a turn's action, so neither that action nor the reward plays a part. `seen` holds the first
+# observation and the reply to each of `actions`. A Match has that `position` (None if none fits),
+# the `candidates` that would go on from there, and the student's `state` in a line of text.
+# The other environments' matchers are in matchers.py.
 
 
 def agreement(student: Signature, reference: Signature) -> dict[str, bool]:
@@ -146,13 +123,14 @@ def agreement(student: Signature, reference: Signature) -> dict[str, bool]:
 
 
 def match_alfworld(reference: Reference, seen: list[Observation], actions: list[str]) -> Match:
-    path, done = reference.actions, accepted(seen, actions)
+    path = reference.actions
+    done = accepted(seen, actions)  # (action, reply), without those that the world rejected
     whole = signature(path, MIDDLE)
     tracked = {*whole.places, *(thing for _, thing in whole.properties)}
     latest = normalise((done[-1][1] if done else seen[0]).text)
-    state = signature(
-        [action for action, _ in done], MIDDLE if MIDDLE in latest else "unknown", tracked
-    )
+    # The authors' rule: until its first `go to`, the student is where the latest reply says.
+    start = MIDDLE if MIDDLE in latest else "unknown"
+    state = signature([action for action, _ in done], start, tracked)
 
     spelling = {normalise(action): action for action in seen[-1].admissible}
     fits = {  # only the positions whose action can be taken now
@@ -176,65 +154,6 @@ def state_line(state: Signature) -> str:
         "properties": [f"{verb} {thing}" for verb, thing in sorted(state.properties)],
     }
     return "; ".join(f"{name} = {', '.join(items) or 'none'}" for name, items in parts.items())
-
-
-def match_webshop(reference: Reference, seen: list[Observation], actions: list[str]) -> Match:
-    """The signature is the shop's own state. The query and the page number play no part."""
-    state, offered = seen[-1].state, set(map(normalise, seen[-1].admissible))
-    asin, page = reference.target["asin"], state["page_type"]
-    if page == "search_home" and "search[<your query>]" in offered:  # many queries would do
-        return Match(0, [], f"the search page; one query that works is {reference.actions[0]}")
-    if page == "search_results" and normalise(f"click[{asin}]") in offered:
-        return Match(1, [f"click[{asin}]"], f"the results list {asin}")
-
-    wanted, chosen = (
-        sorted((normalise(name), normalise(value)) for name, value in source["options"].items())
-        for source in (reference.target, state)
-    )
-    left = [value for name, value in wanted if (name, value) not in chosen]
-    candidates = [f"click[{name}]" for name in dict.fromkeys(left or ["buy now"])]
-    on_target = page == "item_page" and normalise(state["asin"]) == normalise(asin)
-    if not (on_target and {*chosen} <= {*wanted} and {*candidates} <= offered):
-        return Match()
-    done, to_do = ", ".join(value for _, value in chosen), ", ".join(left)
-    line = f"product = {asin}; chosen = {done or 'none'}; left = {to_do or 'only buying'}"
-    return Match(2 + len(chosen), candidates, line)
-
-
-def match_search(reference: Reference, seen: list[Observation], actions: list[str]) -> Match:
-    """Ours. Each search of the path has a key passage, and counts as done once the student has
-    retrieved that passage, by whatever query."""
-    answer = reference.actions[-1]
-    answers = reference.target.get("answers") or [re.sub("</?answer>", "", answer)]
-    path, keys, known = [], [], set[str]()
-    for action, reply in zip(reference.actions, reference.observations[1:], strict=True):
-        if new := [text for text in reply.state.get("passages", []) if text not in known]:
-            keys.append(next((text for text in new if mentions(text, answers)), new[0]))
-            path.append(action)
-            known.update(new)
-
-    retrieved = {text for reply in seen for text in reply.state.get("passages", [])}
-    position = next((k for k, key in enumerate(keys) if key not in retrieved), len(keys))
-    fits = position > 0 or not any(action.startswith("<search>") for action in actions)
-    # A teacher that knew the answer any sooner would reward guessing.
-    path.append(answer if fits and position == len(keys) else "<answer>?</answer>")
-    if not fits:
-        return Match(shown_path=path)
-    titles = ", ".join(key.partition("\n")[0] for key in keys[:position])
-    return Match(position, [path[position]], f"found = {titles or 'none'}", shown_path=path)
-
-
-def match_history(reference: Reference, seen: list[Observation], actions: list[str]) -> Match:
-    """Ours, for any environment: the student has taken the path's actions so far in order, and
-    sees what the path saw there. Progress that was later undone goes unnoticed."""
-    path, done, reached = reference.actions, accepted(seen, actions), 0
-    for action, _ in done:
-        reached += reached < len(path) - 1 and normalise(action) == normalise(path[reached])
-    latest = normalise((done[-1][1] if done else seen[0]).text)
-    for k in reversed(range(reached + 1)):
-        if normalise(reference.observations[k].text) == latest and on_offer(path[k], seen[-1]):
-            return Match(k, [path[k]], f"done = {' -> '.join(path[:k]) or 'none'}")
-    return Match()
 
 
 MATCHERS = {"alfworld": match_alfworld, "webshop": match_webshop, "searchqa": match_search}
@@ -292,12 +211,13 @@ def credit(
     credits = {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}
     matcher, matches, blocks = MATCHERS.get(settings.env, match_history), {}, {}
     for episode in batch:
-        reference, (seen, actions) = reference_for(episode, batch), history_of(episode)
+        reference = reference_for(episode, batch)
+        seen, actions = history_of(episode)
         for number, turn in enumerate(episode.turns):
-            match = Match()
             if reference:
-                match = matches[turn] = matcher(reference, seen[: number + 1], actions[:number])
-                blocks[turn] = teacher_block(reference, match, settings.context)
+                matches[turn] = matcher(reference, seen[: number + 1], actions[:number])
+                blocks[turn] = teacher_block(reference, matches[turn], settings.context)
+            match = matches.get(turn, Match())
             credits[turn].diagnostics = routing_diagnostics(turn, number, match, bool(reference))
 
     routed = route(matches, settings.routing)
@@ -316,46 +236,47 @@ def routing_diagnostics(turn: Turn, number: int, match: Match, has_path: bool) -
         noted["state_differs"] = bool(match.agreement) and not matched
         noted["none_admissible"] = not match.agreement
         noted |= {f"agrees_{name}": agrees for name, agrees in match.agreement.items()}
-    if number > 0:  # the first turn always matches
+    if number > 0:  # a first turn matches trivially
         noted["matched_later"] = matched
     if match.candidates:
         noted["took_candidate"] = normalise(turn.action) in map(normalise, match.candidates)
     return {name: float(value) for name, value in noted.items()}
 
 
-# 4. The loss: L = L_GRPO + distill_coef · Σ over routed tokens of ρ·k3 / all reply tokens.
+# 4. The loss: L = L_GRPO + distill_coef · Σ over routed tokens of token_loss / all reply tokens.
 
 
 def token_loss(student: Tensor, old: Tensor, teacher: Tensor) -> Tensor:
-    """ρ·k3 per token, from log-probabilities. ρ is *not* detached: the derivative is then ρ·δ,
+    """From [N] log-probabilities. The ratio is *not* detached: the derivative is then -ratio · gap,
     the policy gradient of KL(student || teacher). Detaching it would give a different method."""
-    gap = student - teacher  # δ
-    k3 = (-gap).clamp(max=20).exp() - 1 + gap
-    return (student - old).clamp(max=10).exp() * k3
+    gap = teacher - student
+    k3 = gap.clamp(max=20).exp() - 1 - gap  # estimates that KL, and is never negative
+    ratio = (student - old).clamp(max=10).exp()  # corrects for the steps taken since sampling
+    return ratio * k3
 
 
 def extra_loss(
     student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy, settings: Settings
 ) -> tuple[Tensor, Metrics]:
     """This micro-batch's share of the distillation term. Fewer matches give a smaller term."""
-    targets, keep = [], []
+    targets, keep, special = [], [], teacher.chat.special_ids  # such as the end token
     for turn in micro.turns:
         target = credits[turn].teacher_logprobs
-        targets.append(turn.logprobs if target is None else target)
-        keep += [target is not None and i not in teacher.chat.special_ids for i in turn.reply_ids]
+        targets.append(turn.logprobs if target is None else target)  # a filler, never kept
+        keep += [target is not None and token not in special for token in turn.reply_ids]
     kept = torch.tensor(keep)  # [N]
     new = student.logprobs[kept]
     old = torch.cat([turn.logprobs for turn in micro.turns])[kept].to(new)
-    told = torch.cat(targets)[kept].to(new)
-    terms = {"loss": token_loss(new, old, told), "token_share": kept}
+    loss = token_loss(new, old, torch.cat(targets)[kept].to(new))
+    terms = {"loss": loss, "token_share": kept}
     metrics = {f"distill/{name}": x.sum().item() / micro.token_count for name, x in terms.items()}
-    return settings.distill_coef * terms["loss"].sum() / micro.token_count, metrics
+    return settings.distill_coef * loss.sum() / micro.token_count, metrics
 
 
 def main(settings: Settings) -> None:
     watched = {"credit/matched_later": "share of turns after the first that match the path"}
     run = experiment.Run(settings, __file__, watched | experiment.GRAD_RATIO)
-    policy, state = run.policy, run.state
+    policy, state = run.policy, run.state  # `run` also draws tasks, evaluates, logs and saves
     for tasks in run.updates():
         batch = common.roll_out(policy, run.env, tasks, settings)
         run.lap("rollout")
@@ -371,8 +292,8 @@ def main(settings: Settings) -> None:
                     run.compare_gradients(loss, extra, micro)
                     loss, metrics = loss + extra, metrics | extra_metrics
                 loss.backward()
-                run.add(metrics)
-            run.add_step(policy.step())
+                run.log_loss(metrics)
+            run.log_step(policy.step())
         run.lap("train")
         run.log(batch, credits, state)
     run.finish()

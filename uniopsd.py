@@ -2,10 +2,11 @@
 
 UniOPSD, arXiv 2609.34810, and its code, Zenghuang-Fu/Uniopsd.
 
-Where a task has both wins and losses, the policy scores the lost turns again while it sees a
-winning peer's actions, and the change in log-probability becomes a step credit on GiGPO's scale.
-The two step credits are averaged: overall by how well they agreed in earlier batches, and per turn
-by which of them looks less noisy. Only the advantages change; there is no distillation loss.
+GiGPO gives a turn an *outcome* credit: its return, less the mean of its *anchor*, the group's turns
+that saw the same observation. Where a task has both wins and losses, the policy also scores the
+lost turns again while it sees a winning *peer*'s actions, and the change in log-probability becomes
+a *hindsight* credit on the same scale. The two are averaged: overall by how well they agreed in
+earlier batches, and per turn by which looks less noisy. There is no distillation loss.
 
     python uniopsd.py --env alfworld
 
@@ -13,15 +14,15 @@ Departures from that code:
 1. The peer is the win of lowest rollout index. Theirs depends on how rows fell across devices.
 2. Statistics use float64, and an anchor's returns differ if their maximum exceeds their minimum.
 3. The carried agreement and the update count are in the checkpoint, so fusion survives a resume.
-4. The logged ρ̂ and c̄ are those used for this batch. Theirs belong to the next.
+4. The logged agreement and global share are this batch's. Theirs belong to the next.
 5. The context is in our own words, and the teacher's prompt is never cut.
-6. --context other_task is our control: a positive ρ alone does not prove a useful teacher.
+6. --context other_task is our control: agreement alone does not prove a useful teacher.
    It teaches the same turns, unless no other task of the batch has a win.
 7. Their additive forms, sign test and skill teacher, all off in the released runs, are left out.
-8. The laptop preset has its own D, β and κ.
+8. The laptop preset has its own decay_updates, beta and kappa.
 The departures listed in grpo.py hold here too.
 
-Arrays have one entry per turn of the *whole* batch, all tasks together.
+Begin at `credit`, which holds the eleven steps. Arrays have one entry per turn of the whole batch.
 """
 
 import math
@@ -53,9 +54,10 @@ class Settings(SharedSettings):
     peer_max_actions: int = 0  # show only the peer's last so many actions; 0 shows all
     hide_answer: bool = False  # leave the peer's <answer> out
     context: Literal["peer", "other_task"] = "peer"  # whose actions the teacher sees
-    weights: Literal["corr", "invvar", "frozen", "no_teacher"] = "corr"  # the method or an ablation
+    weights: Literal["corr", "invvar", "frozen", "no_teacher"] = "corr"
+    """corr: by agreement and precision. invvar: by precision alone. frozen: by rho_frozen."""
     rho_frozen: float = 0.25  # the agreement that `frozen` assumes
-    u: float = 0.5  # how strongly the global level answers to agreement
+    u: float = 0.5  # how strongly the global share answers to agreement
     beta: float = 0.9  # β, the decay of the running agreement
     kappa: float = 2.33  # κ, standard errors taken off the running agreement
     lambda0: float = 0.5  # λ₀, the strength of token modulation at the start
@@ -111,16 +113,16 @@ def contexts_for(batch: list[Episode], settings: Settings) -> dict[Turn, str]:
     for episode in batch:
         actions = peers[episode.group]
         if actions and settings.context == "other_task":  # the batch's next task with a peer
-            after_this = sorted(tasks, key=lambda group: group <= episode.group)
-            actions = next(
-                (peers[g] for g in after_this if peers[g] and tasks[g] != episode.task), []
-            )
+            order = [g for g in tasks if g > episode.group] + list(tasks)
+            actions = next((peers[g] for g in order if peers[g] and tasks[g] != episode.task), [])
         if actions and episode.reward < settings.success_threshold:
             contexts |= dict.fromkeys(episode.turns, hindsight_context(actions))
     return contexts
 
 
-# Steps 6 to 11. Steps 3 to 5 are a line or two each, in `credit`.
+# Steps 6 to 11. Steps 3 to 5, in `credit`, give each turn its *gap* (teacher less student) and its
+# outcome credit. A turn is `taught` if it has a gap, `informative` if its anchor's returns differ,
+# or `both`.
 
 
 def hindsight_scale(outcome: np.ndarray, centred_gap: np.ndarray, taught: np.ndarray) -> float:
@@ -133,38 +135,39 @@ def hindsight_scale(outcome: np.ndarray, centred_gap: np.ndarray, taught: np.nda
 def relative_precision(
     variance: np.ndarray, count: np.ndarray | float, has: np.ndarray, both: np.ndarray
 ) -> np.ndarray:
-    """Step 7: count / variance on the turns that have this credit, over its (lower) median."""
+    """Step 7: count / variance on the turns that have this credit, over its (lower) median, so
+    that 1 is usual for either credit. As in the authors' code, a variance of 0 counts as EPS."""
     precision = np.where(has, count / np.maximum(variance, EPS), 0.0)
     typical = np.sort(precision[both if both.any() else has])
     return precision / (max(typical[(len(typical) - 1) // 2], EPS) if len(typical) else 1.0)
 
 
-def global_level(state: State, settings: Settings) -> tuple[float, float]:
+def global_share(state: State, settings: Settings) -> tuple[float, float]:
     """Step 8: ρ̂, the agreement of *earlier* batches less its margin of error, and from it c̄,
-    the outcome credit's share. c̄ = 1 means that fusion is off."""
+    the outcome credit's global share. That is 1 at ρ̂ = 0 (no fusion), and falls as ρ̂ grows."""
     rho_hat = settings.rho_frozen if settings.weights == "frozen" else 0.0
     if settings.weights == "corr" and state.get("rho_bar") is not None:
         effective_count = max(state["n_prev"], 1) / (1 - settings.beta)
         rho_hat = max(0.0, state["rho_bar"] - settings.kappa / math.sqrt(effective_count))
     u = settings.u
     q = min(rho_hat**2, u * (1 - EPS))
-    denominator = u**2 - 2 * u * q + q
-    return rho_hat, min(max(u * (u - q) / denominator, 0.0), 1.0) if denominator > 0 else 1.0
+    return rho_hat, u * (u - q) / (u**2 - 2 * u * q + q)
 
 
-def local_weights(
-    z_outcome: np.ndarray, z_hindsight: np.ndarray, level: float, settings: Settings
+def turn_shares(
+    outcome_precision: np.ndarray, hindsight_precision: np.ndarray, c_bar: float, settings: Settings
 ) -> np.ndarray:
     """Step 9: c, the outcome credit's share of each turn. A precision of 0 marks a credit that
     the turn lacks."""
-    if settings.weights == "invvar":  # precisions alone, with no global level
-        total = z_outcome + z_hindsight
-        return np.where(total > 0, z_outcome / np.maximum(total, EPS), 1.0)
-    if level >= 1 - EPS:
-        return np.ones(len(z_outcome))
-    outcome = level / (1 - level) * z_outcome
-    shared = outcome / np.maximum(outcome + z_hindsight, EPS)
-    return np.select([z_hindsight == 0, z_outcome == 0], [1.0, level], default=shared)
+    if settings.weights == "invvar":  # precisions alone, with no global share
+        total = outcome_precision + hindsight_precision
+        return np.where(total > 0, outcome_precision / np.maximum(total, EPS), 1.0)
+    if c_bar >= 1 - EPS:
+        return np.ones(len(outcome_precision))
+    outcome = c_bar / (1 - c_bar) * outcome_precision
+    shared = outcome / np.maximum(outcome + hindsight_precision, EPS)
+    lacks = [hindsight_precision == 0, outcome_precision == 0]
+    return np.select(lacks, [1.0, c_bar], default=shared)
 
 
 def modulate(fused: float, gap: Tensor, strength: float, radius: float) -> Tensor:
@@ -190,33 +193,33 @@ def credit(
     turns, update = common.turns_of(batch), state.get("update", 0) + 1
     # 1-2. Peers and contexts.
     contexts = {} if settings.weights == "no_teacher" else contexts_for(batch, settings)
-    # 3. The gap δ. Without a context it is exactly 0: a second pass's rounding would look taught.
+    # 3. The gaps, per token. Exactly 0 without a context, where rounding would look like teaching.
     teacher = dict(zip(contexts, score(list(contexts), list(contexts.values())), strict=True))
     gaps = [teacher.get(turn, turn.logprobs).double() - turn.logprobs for turn in turns]
     mean_gap = np.array([gap.mean().item() for gap in gaps])
-    # 4. Outcome credit, which is mean-centred GiGPO: A^E per episode and A^S per anchor.
+    # 4. Mean-centred GiGPO: one credit within the group, the outcome credit within the anchor.
     episode_credit = common.group_advantages(batch, settings)
     returns = common.turn_returns(batch, settings.gamma, settings.invalid_penalty)
     anchors = common.anchors(batch, settings.similarity)
     centred_returns = common.normalise(returns, anchors, divide=False)
     outcome = settings.omega * centred_returns
-    # 5. Which turns have which credit: T, E and B.
+    # 5. Which turns have which credit. bincount(...)[anchors] sums over a turn's anchor.
     anchor_size = np.bincount(anchors)[anchors]
     squares = np.bincount(anchors, centred_returns**2)[anchors]  # exactly 0 where returns tie
     taught, informative = np.array([bool(gap.any()) for gap in gaps]), squares > 0
     both = taught & informative
-    # 6. Hindsight credit A^T: the mean gap, centred in the same anchors and scaled to match.
+    # 6. Hindsight credit: the mean gap, centred in the same anchors and scaled to match.
     centred_gap = common.normalise(mean_gap, anchors, divide=False)
     scale = hindsight_scale(outcome, centred_gap, taught)
     hindsight = scale * centred_gap
     # 7. Precisions: of a mean over the anchor's returns, and of a mean over the reply's tokens.
     return_variance = squares / np.maximum(anchor_size - 1, 1)
     gap_variance = np.array([gap.var(correction=0).item() / len(gap) for gap in gaps])
-    z_outcome = relative_precision(return_variance, anchor_size, informative, both)
-    z_hindsight = relative_precision(scale**2 * gap_variance, 1.0, taught, both)
+    outcome_precision = relative_precision(return_variance, anchor_size, informative, both)
+    hindsight_precision = relative_precision(scale**2 * gap_variance, 1.0, taught, both)
     # 8-9. Fusion.
-    rho_hat, level = global_level(state, settings)
-    share = local_weights(z_outcome, z_hindsight, level, settings)
+    rho_hat, c_bar = global_share(state, settings)
+    share = turn_shares(outcome_precision, hindsight_precision, c_bar, settings)
     fused = share * outcome + (1 - share) * hindsight
     # 10. Token modulation, which fades out.
     strength = settings.lambda0 * max(1 - update / settings.decay_updates, 0)
@@ -227,7 +230,7 @@ def credit(
     # 11. Only now may this batch's agreement enter the state.
     state = next_state(state, outcome[both], hindsight[both], settings.beta) | {"update": update}
 
-    # The rest only names things for the logs. None or NaN marks a value that does not exist.
+    # The method ends here. The rest names things for the logs; None or NaN means "does not exist".
     per_turn = {
         "outcome": outcome,
         "hindsight": hindsight,
@@ -239,8 +242,8 @@ def credit(
         "taught": taught,
         "informative": informative,
         "both": both,
-        "z_outcome": z_outcome,
-        "z_hindsight": z_hindsight,
+        "z_outcome": outcome_precision,
+        "z_hindsight": hindsight_precision,
         "disagreement": np.where(both, np.sign(outcome) != np.sign(hindsight), np.nan),
         "rescued": (outcome == 0) & (fused != 0),
         "anchor_size": anchor_size,
@@ -250,7 +253,7 @@ def credit(
         "rho": state["rho"],
         "rho_bar": state.get("rho_bar"),
         "rho_hat": None if settings.weights == "invvar" else rho_hat,
-        "c_bar": None if settings.weights == "invvar" else level,
+        "c_bar": None if settings.weights == "invvar" else c_bar,
         "lambda": strength,
         "scale": scale,
         "gap_spread": mean_gap[taught].std() if taught.any() else None,
@@ -260,15 +263,16 @@ def credit(
     for k, turn in enumerate(turns):
         noted = {name: column[k] for name, column in per_turn.items()} | per_batch
         noted = {name: float(x) for name, x in noted.items() if x is not None and not np.isnan(x)}
-        told = contexts.get(turn, ""), teacher.get(turn)
-        credits[turn] = Credit(advantages[k].float(), abs(fused[k]), noted, *told)
+        credits[turn] = Credit(advantages[k].float(), importance=abs(fused[k]), diagnostics=noted)
+    for turn, logprobs in teacher.items():
+        credits[turn].privileged, credits[turn].teacher_logprobs = contexts[turn], logprobs
     return credits, state
 
 
 def main(settings: Settings) -> None:
     watched = {"credit/taught": "share of turns with a teacher", "credit/fusion_on": "1 if fused"}
     run = experiment.Run(settings, __file__, watched)
-    policy, state = run.policy, run.state
+    policy, state = run.policy, run.state  # `run` also draws tasks, evaluates, logs and saves
     for tasks in run.updates():
         batch = common.roll_out(policy, run.env, tasks, settings)
         run.lap("rollout")
@@ -280,8 +284,8 @@ def main(settings: Settings) -> None:
                 student = policy.forward(micro.turns)
                 loss, metrics = common.grpo_loss(student, micro, credits, settings)
                 loss.backward()
-                run.add(metrics)
-            run.add_step(policy.step())
+                run.log_loss(metrics)
+            run.log_step(policy.step())
         run.lap("train")
         run.log(batch, credits, state)
     run.finish()

@@ -8,7 +8,7 @@ import random
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import smrc_sd
+import matchers
 from envs import Observation, Reference, Task
 from lab.tokenizer import any_of
 from worlds.searchqa import generator as facts
@@ -97,11 +97,11 @@ def follow_path(play: Play, knows: Knowledge, rng: random.Random) -> tuple[str, 
     """For a user's environment. It skips the path's second step. Astray, it goes on with the path
     blindly: random actions there would drown what there is to learn."""
     path, now = play.reference.actions, play.seen[-1]
-    position = smrc_sd.match_history(play.reference, play.seen, play.actions).position
+    position = matchers.match_history(play.reference, play.seen, play.actions).position
     if position == 1 and len(path) > 2 and _slips(0.55, knows, rng):
         position = 2
     if position is None:
         position = min(len(play.actions), len(path) - 1)
-    return "", path[position] if smrc_sd.on_offer(path[position], now) else rng.choice(
+    return "", path[position] if matchers.on_offer(path[position], now) else rng.choice(
         now.admissible
     )

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import common
 import graphopd
 import grpo
+import matchers
 import smrc_sd
 import uniopsd
 from env_loading import make_env
@@ -239,7 +240,7 @@ def test_the_search_matcher_follows_key_passages_and_hides_the_answer(retrieved,
     replies = [found(), found("book", "x"), found("x"), found("x", "other", "gold"), found()]
     reference = Reference(path, replies)
     seen = [found(), *(found(*passages) for passages in retrieved)]
-    match = smrc_sd.match_search(reference, seen, ["<search>mine</search>"] * len(retrieved))
+    match = matchers.match_search(reference, seen, ["<search>mine</search>"] * len(retrieved))
     kept = [path[0], *path[2:]]
     assert match.position == position
     assert match.candidates == ([] if position is None else [kept[position]])
@@ -264,7 +265,7 @@ def test_the_matcher_for_any_environment(steps, position):
         return [Observation(text, tuple("abcx")) for text in ("start", *texts)]
 
     reference, actions = Reference(list("abc"), seen("ABC")), [action for action, _ in steps]
-    match = smrc_sd.match_history(reference, seen(reply for _, reply in steps), actions)
+    match = matchers.match_history(reference, seen(reply for _, reply in steps), actions)
     assert match.position == position
 
 

@@ -12,7 +12,7 @@ import sdar
 import smrc_sd
 import uniopsd
 from envs import AlfWorld, Task
-from experiment import evaluation_subset
+from experiment import evaluation_subset, gradient_norm
 from tests.helpers import load_policy, nudge, sample_batch, small, take_gradient
 from tests.test_backbone import token_by_token
 from worlds import InputError
@@ -84,7 +84,7 @@ def test_the_snapshot_term_is_zero_in_the_first_minibatch_and_acts_in_later_ones
         student = policy.forward(micro.turns)
         extra, _ = graphopd.extra_loss(student, micro, credits, policy, settings)
         divergence = max(credits[turn].diagnostics["divergence"] for turn in micro.turns)
-        sizes.append((divergence, policy.gradient_norm(extra)))
+        sizes.append((divergence, gradient_norm(policy, extra)))
         common.grpo_loss(student, micro, credits, settings)[0].backward()
         policy.step()
     assert len(sizes) > 2 and sizes[0][0] == 0 and sizes[0][1] < 1e-6
