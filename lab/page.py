@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 
 import jinja2
-from markupsafe import Markup
 
 from lab import curves
 from lab.viewer import EpisodeView
@@ -25,7 +24,7 @@ def render(runs: list[curves.History], views: list[EpisodeView], update: int) ->
     shown, size = [], 0
     for view in views:
         html = templates.get_template("episode.html.jinja").render(view=view, update=update)
-        shown.append({"view": view, "html": Markup(html)})  # already escaped
+        shown.append({"view": view, "html": html})
         if (size := size + len(html.encode(errors="replace"))) > MAX_EPISODE_BYTES:
             break
     values = {"runs": runs, "sections": curves.sections(runs), "shown": shown, "update": update}
