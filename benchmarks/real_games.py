@@ -9,6 +9,7 @@ continues after a stop.
 
 import json
 from pathlib import Path
+from typing import Any
 
 import tyro
 
@@ -43,10 +44,15 @@ def main(
     warm, run = out / "warm-start", out / "rl"
     if not (warm / "tokenizer.json").is_file():
         real_warmstart.build(data, warm, steps, seed)
-    chosen = {"data": data, "seed": seed}
+    chosen: dict[str, Any] = {"data": data, "seed": seed, "eval_tasks": eval_tasks}
     resume = (run / "config.json").is_file()
-    training = {"model": str(warm), "out": str(run), "updates": updates, "resume": resume}
-    training |= {"gigpo": True, "eval_every": 0, "eval_tasks": eval_tasks, "save_every": 1}
+    training: dict[str, Any] = {
+        "model": str(warm),
+        "out": str(run),
+        "updates": updates,
+        "resume": resume,
+    }
+    training |= {"gigpo": True, "eval_every": 0, "save_every": 1}
     training |= {"learning_rate": 2e-4, "minibatch_turns": 256}
     grpo.main(make_settings(grpo.Settings, **chosen, **training))
 
@@ -56,9 +62,8 @@ def main(
         for stage, model in ((0, warm), (updates, run / "model")):
             folder = out / f"{split}-after-{stage}-updates"
             if not (folder / "evaluation.json").is_file():
-                playing = {"engine": "official", "eval_split": split, "eval_tasks": eval_tasks}
-                playing |= {"model": str(model), "out": str(folder), "rollout_batch": 32}
-                evaluate(make_settings(Evaluation, **chosen, **playing))
+                playing = chosen | {"engine": "official", "eval_split": split, "rollout_batch": 32}
+                evaluate(make_settings(Evaluation, model=str(model), out=str(folder), **playing))
             results.append(json.loads((folder / "evaluation.json").read_bytes()))
         lines.append(f"{split}, {results[0]['tasks']} games: {_change(*results)}")
     print("\nSuccess in %, with 95% intervals:", *lines, sep="\n")

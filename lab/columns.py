@@ -10,7 +10,7 @@ from common import Credits, Episode, Policy
 from envs import Env
 from lab.opinions import fusion_is_off, opinions
 from lab.saved_run import SavedRun
-from lab.scripts import BUILT_IN, load_script
+from lab.scripts import BUILT_IN, Rule, load_script
 from settings import flag
 from stepping import Worlds
 from worlds import InputError
@@ -19,9 +19,7 @@ from worlds import InputError
 @dataclass
 class Column:
     method: str
-    batch: list[
-        Episode
-    ]  # with the student's log-probabilities, which its teacher's are set against
+    batch: list[Episode]  # with the log-probabilities that its teacher's are set against
     credits: Credits
     settings: Any
     trained: bool  # the credit comes from a run's log
@@ -86,9 +84,10 @@ def computed(
         batch = _restored(trained[0].batch, policy, env)
     except InputError as error:
         raise InputError(f"{error} With --own-only, the run's folder is enough.") from error
+    rules = {name: Rule(x, run.settings_for(name, x)) for name, x in scripts.items()}
     return [
-        Column(name, batch, credits, run.settings_for(name, scripts[name]), False, "", after)
-        for name, credits in opinions(scripts, batch, policy, env, run, warm_batches).items()
+        Column(name, batch, credits, rules[name].settings, trained=False, weights_after=after)
+        for name, credits in opinions(rules, batch, policy, env, warm_batches).items()
     ]
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -10,7 +9,7 @@ import console
 from lab import comparison, jobs
 from lab.files import make_folder, require_empty
 from lab.jobs import Arm, Job
-from lab.scripts import load_script, script_path
+from lab.scripts import load_script, script_path, split_command
 from settings import Settings, flag, parse_settings
 from worlds import InputError, user_path
 
@@ -80,12 +79,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def _arm(text: str, shared_flags: list[str], shared: Settings) -> Arm:
     named = re.fullmatch(r"([\w+ -]+):\s+(.+)", text)
-    command = named[2] if named else text
-    try:  # doubled, a Windows path's backslashes survive
-        words = shlex.split(command.replace("\\", "\\\\"))
-        script, *own_flags = [command] if user_path(command).is_file() else words
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the arm {text!r}: {error}.") from error
+    script, own_flags = split_command(named[2] if named else text)
     _refuse_per_run_flags(own_flags)
     path, cls = script_path(script), load_script(script).Settings
     defaults = asdict(parse_settings(cls, shared_flags + own_flags))

@@ -4,7 +4,7 @@ import json
 import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, make_dataclass
+from dataclasses import asdict, dataclass, fields, make_dataclass, replace
 from typing import Annotated, Any
 
 import torch
@@ -61,7 +61,7 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
     require_empty(folder)
     env = make_env(settings)
     tasks = evaluation_subset(env.tasks(settings.eval_split), settings.eval_tasks)
-    untrained = Evaluation(**asdict(settings) | {"kl_coef": 0, "lora_rank": 0})
+    untrained = replace(settings, kl_coef=0, lora_rank=0)  # so no reference, and no new adapter
     loading.load_config(untrained)
     policy = Policy(*loading.load_model(untrained, device), untrained)
     make_folder(folder)

@@ -1,10 +1,4 @@
-"""What several scripts' credit rules say of one batch, each of them switched on.
-
-run = SavedRun("runs/NAME")
-env, (policy, update) = run.env(), run.policy(latest=True)
-batch = common.roll_out(policy, env, tasks, run.settings)
-credits = opinions({name: load_script(name) for name in BUILT_IN}, batch, policy, env, run)
-"""
+"""What several scripts' credit rules say of one batch, each of them switched on."""
 
 import copy
 from collections.abc import Mapping
@@ -19,17 +13,16 @@ import common
 from common import Credits, Episode, Policy
 from envs import Env
 from experiment import State, training_tasks
-from lab.saved_run import SavedRun
+from lab.scripts import Rule
 
 WARM_BATCHES = 2
 
 
 def opinions(
-    scripts: Mapping[str, ModuleType],
+    rules: Mapping[str, Rule],
     batch: list[Episode],
     policy: Policy,
     env: Env,
-    run: SavedRun,
     warm_batches: int = WARM_BATCHES,
 ) -> dict[str, Credits]:
     """Each script's real `credit` for a batch whose log-probabilities are the policy's.
@@ -45,8 +38,8 @@ def opinions(
         tasks = env.tasks("train")
         others = [task for task in tasks if task not in shown] or tasks
         torch.manual_seed(number)
-        chosen = training_tasks(others, number, run.settings)
-        return common.roll_out(policy, env, chosen, run.settings)
+        chosen = training_tasks(others, number, policy.settings)
+        return common.roll_out(policy, env, chosen, policy.settings)
 
     def opinion(script: ModuleType, settings: Any) -> Credits:
         def credit(episodes: list[Episode], state: State) -> tuple[Credits, State]:
@@ -68,7 +61,7 @@ def opinions(
         return credits
 
     with torch.random.fork_rng(devices=[]):
-        return {name: opinion(s, run.settings_for(name, s)) for name, s in scripts.items()}
+        return {name: opinion(*rule) for name, rule in rules.items()}
 
 
 def fusion_is_off(credits: Credits) -> bool:

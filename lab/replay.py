@@ -76,8 +76,9 @@ def _act_otherwise(policy: Policy, worlds: Worlds, recorded: dict[Episode, Turn]
             reply = policy.chat.decode(reply_ids)
             action, valid = worlds[branch].parse(reply, policy.chat.prefill)
             if action != recorded[branch].action:
-                said = {"reply_ids": reply_ids, "reply": reply, "action": action, "valid": valid}
-                found[branch] = replace(recorded[branch], **said)
+                found[branch] = replace(
+                    recorded[branch], reply_ids=reply_ids, reply=reply, action=action, valid=valid
+                )
     outcomes = worlds.step(list(found), [turn.action for turn in found.values()])
     for (branch, turn), outcome in zip(found.items(), outcomes, strict=True):
         branch.turns.append(replace(turn, outcome=outcome))

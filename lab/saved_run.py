@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import tyro
 from transformers import AutoTokenizer
 
 import loading
@@ -15,6 +16,7 @@ from common import Credit, Credits, Episode, Policy, Turn
 from console import Record
 from env_loading import make_env
 from envs import Env, Observation, Task
+from lab.scripts import Rule, load_script, split_command
 from runfolder import RunFolder, weights_fingerprint
 from settings import Settings, make_settings, read_config
 from worlds import InputError, user_path
@@ -44,6 +46,20 @@ class SavedRun:
         most = run.tasks_per_update * run.group_size * run.max_turns
         shared["minibatch_turns"] = min(run.minibatch_turns, most - 1)
         return make_settings(cls, **shared)
+
+    def rule(self, command: str) -> Rule:
+        """A script, perhaps with flags of its own, under the run's shared settings."""
+        name, flags = split_command(command)
+        script = load_script(name)
+        default = self.settings_for("", script)
+        return Rule(script, tyro.cli(script.Settings, default=default, args=flags, prog=name))
+
+    def own_rule(self) -> Rule:
+        """The run's copy of its script or, if that was edited before a resume, the latest one."""
+        edited = self.path.glob("script-after-update-*[0-9].py")
+        latest = max(edited, key=lambda path: int(path.stem.split("-")[-1]), default=None)
+        script = load_script(str(latest or self.path / "script.py"))
+        return Rule(script, self.settings_for(self.method, script))
 
     def env(self) -> Env:
         return make_env(self.settings)

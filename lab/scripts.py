@@ -4,14 +4,32 @@ import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
+import shlex
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from settings import Settings
 from worlds import InputError, user_path
 
 BUILT_IN = ("grpo", "graphopd", "smrc_sd", "uniopsd", "sdar")
+
+
+class Rule(NamedTuple):
+    script: ModuleType
+    settings: Any  # of its own Settings class
+
+
+def split_command(text: str) -> tuple[str, list[str]]:
+    """A script and its flags, from "grpo.py --gigpo"."""
+    try:  # doubled, a Windows path's backslashes survive
+        script, *flags = (
+            [text] if user_path(text).is_file() else shlex.split(text.replace("\\", "\\\\"))
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {text!r} as a script and its flags: {error}.") from error
+    return script, flags
 
 
 def load_script(name: str) -> ModuleType:

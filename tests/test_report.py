@@ -17,7 +17,6 @@ import common
 import graphopd
 import grpo
 import loading
-import uniopsd
 from lab import curves, page
 from lab.opinions import opinions
 from lab.report import report
@@ -138,7 +137,7 @@ def test_opinions_leave_the_policy_alone_and_warm_on_other_tasks(tmp_path, monke
         common.roll_out,
     )
     monkeypatch.setattr(common, "roll_out", lambda *a: warmed_on.extend(a[2]) or roll_out(*a))
-    said = opinions({"graphopd": graphopd, "uniopsd": uniopsd}, batch, policy, env, run, 1)
+    said = opinions({x: run.rule(x) for x in ("graphopd", "uniopsd")}, batch, policy, env, 1)
     assert any(credit.diagnostics["divergence"] > 0 for credit in said["graphopd"].values())
     assert warmed_on and not set(warmed_on) & set(tasks)
     assert all(map(torch.equal, policy.weights, before))
