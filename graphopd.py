@@ -62,10 +62,11 @@ Ablation = Literal[
 
 @dataclass(frozen=True)
 class Settings(SharedSettings):
-    """Train an agent with GraphOPD."""
+    """Train an agent with GraphOPD. Of its own settings, only λ and the teacher are the paper's."""
 
-    distill_coef: float = 0.05  # λ, the weight of the distillation term [paper]
-    teacher: Literal["snapshot", "privileged"] = "snapshot"  # ours: the live policy, with skills
+    distill_coef: float = 0.05  # λ, the weight of the distillation term
+    # snapshot: the weights that sampled the batch. privileged (ours): the live ones, with skills
+    teacher: Literal["snapshot", "privileged"] = "snapshot"
     kl_estimator: Literal["auto", "k3", "k1", "exact"] = "auto"  # auto: k3; exact if privileged
     structure_weight: float = 0.7  # α, structural credit's share of the aptitude
     damping: float = 0.85  # the chance that the walker follows an edge

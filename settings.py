@@ -15,6 +15,8 @@ from typing import Any, ClassVar, Literal, TypeVar, get_args
 import torch
 import tyro
 
+import console
+from helptext import help_text
 from worlds import InputError, user_path
 
 FORMAT = 1  # of the run folder
@@ -27,9 +29,7 @@ class Settings:
     # What to run.
 
     env: str = "alfworld"  # alfworld, webshop, searchqa, python, or your own as FILE.py:Class
-    preset: Preset = (
-        "paper"  # a set of defaults: gpu with CUDA, else laptop; --help shows its values
-    )
+    preset: Preset = "paper"  # a set of defaults, chosen by the hardware unless given
     model: str = "Qwen/Qwen2.5-3B-Instruct"  # "tiny", a chat model on the hub, or its folder
     data: str = "official"  # "generated", "official" (fetched on first use), or a folder
     updates: int = 150  # rounds of playing and training; 0 only evaluates
@@ -80,9 +80,7 @@ class Settings:
     micro_batch: int = 4  # turns per forward pass; does not change the gradient
     rollout_batch: int = 32  # episodes played side by side
     device: str = "auto"  # "cpu", "cuda", "cuda:1"; auto takes CUDA if there is any
-    dtype: Literal["auto", "float32", "bfloat16"] = (
-        "auto"  # compute type; trained weights are float32
-    )
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # compute type; weights stay float32
 
     # Evaluation and saving.
 
@@ -251,7 +249,11 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
     found.setdefault(
         "preset", "gpu" if on_gpu and not _is_tiny(found.get("model", "")) else "laptop"
     )
-    return tyro.cli(cls, default=make_settings(cls, **found), args=argv)
+    defaults = make_settings(cls, **found)
+    if {"-h", "--help"} & set(argv):
+        console.say(help_text(defaults, make_settings(cls, "paper", env=defaults.env)))
+        sys.exit(0)
+    return tyro.cli(cls, default=defaults, args=argv)
 
 
 def read_config(folder: str) -> dict[str, Any]:

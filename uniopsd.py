@@ -54,8 +54,8 @@ class Settings(SharedSettings):
     peer_max_actions: int = 0  # show only the peer's last so many actions; 0 shows all
     hide_answer: bool = False  # leave the peer's <answer> out
     context: Literal["peer", "other_task"] = "peer"  # whose actions the teacher sees
+    # fuse by agreement and precision (corr), by precision alone (invvar), or by rho_frozen
     weights: Literal["corr", "invvar", "frozen", "no_teacher"] = "corr"
-    """corr: by agreement and precision. invvar: by precision alone. frozen: by rho_frozen."""
     rho_frozen: float = 0.25  # the agreement that `frozen` assumes
     u: float = 0.5  # how strongly the global share answers to agreement
     beta: float = 0.9  # β, the decay of the running agreement

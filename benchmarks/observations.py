@@ -94,8 +94,8 @@ def main(folder: Path, /) -> None:
     for arm, measures in BY_ARM.items():
         for name, measure in measures.items():
             show(f"{arm}, {name}", values(arm, measure))
-    changes = [values(arm, entropy_change) for arm in ("top-k", "random-k")]
-    show("change in entropy, top-k less random-k", np.subtract(*changes).tolist())
+    top, drawn = (np.array(values(arm, entropy_change)) for arm in ("top-k", "random-k"))
+    show("change in entropy, top-k less random-k", (top - drawn).tolist())
 
 
 if __name__ == "__main__":

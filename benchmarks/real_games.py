@@ -62,8 +62,8 @@ def main(
         for stage, model in ((0, warm), (updates, run / "model")):
             folder = out / f"{split}-after-{stage}-updates"
             if not (folder / "evaluation.json").is_file():
-                playing = chosen | {"engine": "official", "eval_split": split, "rollout_batch": 32}
-                evaluate(make_settings(Evaluation, model=str(model), out=str(folder), **playing))
+                chosen |= {"engine": "official", "eval_split": split, "rollout_batch": 32}
+                evaluate(make_settings(Evaluation, model=str(model), out=str(folder), **chosen))
             results.append(json.loads((folder / "evaluation.json").read_bytes()))
         lines.append(f"{split}, {results[0]['tasks']} games: {_change(*results)}")
     print("\nSuccess in %, with 95% intervals:", *lines, sep="\n")

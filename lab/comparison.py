@@ -130,7 +130,8 @@ def _plot(rows: list[Row], heading: str) -> Figure:
     over_time, against = figure.subplots(1, 2)
     for number, row in enumerate(rows):
         colour, curves = f"C{number - 1}" if number else "black", 100 * np.array(row["curves"])
-        over_time.plot(row["updates"], curves.mean(axis=0), "o-", color=colour, markersize=4)
+        style: dict[str, Any] = {"color": colour, "markersize": 4, "label": row["name"][:45]}
+        over_time.plot(row["updates"], curves.mean(axis=0), "o-", **style)
         over_time.fill_between(
             row["updates"], curves.min(0), curves.max(0), color=colour, alpha=0.07
         )
@@ -138,6 +139,7 @@ def _plot(rows: list[Row], heading: str) -> Figure:
         against.errorbar(mean, number, xerr=[[mean - low], [high - mean]], fmt="o", color=colour)
     over_time.set(xlabel="update", ylabel="success, %: the seeds' mean and range")
     over_time.xaxis.get_major_locator().set_params(integer=True)
+    over_time.legend(frameon=False, fontsize=8)
     against.axvline(0, color="grey", linewidth=0.8)
     against.set_yticks(range(len(rows)), [row["name"][:45] for row in rows])
     against.set(xlabel="points above the baseline at the end, with 95% interval")
