@@ -1,6 +1,5 @@
 """Whole runs of the scripts: what they train, write and print, and how they refuse bad input."""
 
-import ast
 import importlib.util
 import json
 import shutil
@@ -24,7 +23,7 @@ from envs import Task
 from lab.warmstart import warmstart
 from loading import TINY_MODELS
 from settings import make_settings, parse_settings
-from tests.helpers import FLAGS, ROOT, SCRIPTS, distance, read_log, small, train, write_games
+from tests.helpers import FLAGS, ROOT, distance, read_log, small, train, write_games
 from worlds import InputError
 
 # Large enough for the tiny model to win some episodes and lose others.
@@ -340,14 +339,3 @@ def test_warmstart_builds_a_model_that_trains_and_spells_any_text(tmp_path):
     assert distance(weights, load_file(tmp_path / "tiny" / "model.safetensors")) > 0
     with pytest.raises(InputError, match="not an empty folder"):
         warmstart(out=str(tmp_path / "tiny"), steps=2)
-
-
-@pytest.mark.parametrize("module", [*SCRIPTS, common])
-def test_the_reading_path_is_short_and_imports_no_script(module):
-    source = (ROOT / f"{module.__name__}.py").read_text(encoding="utf-8")
-    nodes = list(ast.walk(ast.parse(source)))
-    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
-    forbidden = {"lab", *(script.__name__ for script in SCRIPTS)}
-    assert len(source.splitlines()) < 450
-    assert not {name.split(".")[0] for name in imported} & forbidden

@@ -1,0 +1,176 @@
+"""The docs name only what exists, the tutorial works, and the source has the shape they promise."""
+
+import ast
+import importlib
+import inspect
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from dataclasses import fields
+
+import pytest
+
+import common
+import grpo
+from lab import evaluate
+from lab.__main__ import main as lab
+from settings import flag, parse_settings
+from tests.helpers import ROOT, SCRIPTS, read_log
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = [path for path in ROOT.glob("*.py") if not path.stem.startswith(("test_", "conftest"))]
+TOOLS = [*ROOT.glob("lab/*.py"), *ROOT.glob("benchmarks/*.py")]
+WORLDS = list(ROOT.glob("worlds/**/*.py"))
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for pair in re.findall(r'\]\(([^)]+)\)|src="([^"]+)"', read(page)):
+        file, _, anchor = "".join(pair).partition("#")
+        if not file.startswith("https://"):
+            target = page.parent / file if file else page
+            assert target.exists(), file
+            headings = re.findall("^#+ (.*)", read(target), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+
+
+@each_page
+def test_flags_exist(page):
+    classes = [evaluate.Evaluation, *(script.Settings for script in SCRIPTS)]
+    names = {field.name for cls in classes for field in fields(cls)}
+    for path in TOOLS:  # tyro makes flags of a command's parameters
+        for node in ast.parse(read(path)).body:
+            if isinstance(node, ast.FunctionDef) and node.name in ("main", path.stem):
+                names |= {argument.arg for argument in node.args.args}
+    known = {*map(flag, names), *(flag(f"no_{name}") for name in names), "--help"}
+    known |= set(re.findall(r'add_argument\("(--\S+)"', read(ROOT / "lab" / "compare.py")))
+    ours = re.sub(
+        r"(bwrap|--tmpfs) .*|accelerate launch( --\S+( \d)?)*|pip install .*", "", read(page)
+    )
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", ours)) <= known
+
+
+@each_page
+def test_commands_parse(page):
+    scripts = {f"{script.__name__}.py": script for script in SCRIPTS}
+    for python, name, *flags in (words for words in commands(page) if words[1:]):
+        if python == "python" and name in scripts and not {"--resume", "--help"} & set(flags):
+            parse_settings(scripts[name].Settings, flags)
+        elif (python, name) == ("python", "-m") and flags[0] != "venv":
+            assert importlib.util.find_spec(flags[0])
+
+
+@each_page
+def test_functions_and_files_exist(page):
+    text, modules = re.sub("```.*?```", "", read(page), flags=re.DOTALL), {x.stem for x in SOURCES}
+    for module, name in re.findall(r"`(\w+)\.(\w+)`", text):
+        if name == "py":
+            assert module in modules | {"script", "tea", "novelty", "test_methods"}
+        elif module in modules and not name.startswith("json"):
+            assert hasattr(importlib.import_module(module), name), name
+    if page.stem in modules and "## The equations" in text:
+        names = re.findall(r"\| `(\w+)` \|", text.split("## The equations")[1].split("\n## ")[0])
+        assert len(names) > 5 and set(names) <= set(dir(importlib.import_module(page.stem)))
+    words = set(
+        re.findall(r"\w+", "".join([*map(read, SOURCES + TOOLS + WORLDS), *blocks(page, "python")]))
+    )
+    assert set(re.findall(r"`([a-z]+(?:_[a-z]+)+)[`(]", text)) <= words
+
+
+def test_the_methods_pages_share_one_outline():
+    pages = [ROOT / "docs" / f"{name}.md" for name in ("graphopd", "smrc_sd", "uniopsd")]
+    assert len({tuple(re.findall("^## .*", read(page), re.MULTILINE)) for page in pages}) == 1
+
+
+def test_the_tutorial_at_tiny_sizes(tmp_path, monkeypatch, capsys):
+    page = ROOT / "docs" / "tutorial.md"
+    copying, training, *of_lab = commands(page)
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / copying[1], copying[2])
+    rule = tmp_path / copying[2]
+    edited = read(rule).replace(inspect.getsource(grpo.credit), blocks(page, "python")[0])
+    rule.write_text(edited, encoding="utf-8")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    tiny = ["--updates", "1", "--tasks-per-update", "2", "--group-size", "2", "--eval-tasks", "2"]
+    subprocess.run([sys.executable, *training[1:], *tiny], check=True, capture_output=True)
+    run = tmp_path / "runs" / "novelty"
+    assert 0 < read_log(run)[-1]["credit/is_new"] < 1
+
+    smaller = {"report": ["--warm-batches", "0"], "audit": ["--rollouts", "2", "--branches", "1"]}
+    smaller["compare"] = [*tiny, "--seeds", "1"]
+    for words in of_lab:
+        lab([*words[3:], *smaller.pop(words[3])])
+    assert not smaller and "is_new" in read(run / "report.html")
+    turns = [t for e in json.loads(read(run / "audit.json"))["episodes"] for t in e["turns"]]
+    assert turns and all(turn["scores"]["novelty"] in (0, 1) for turn in turns)
+    assert re.search(r"\| novelty .*\| (within noise|one seed)", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_help_explains_every_flag_and_gives_the_papers_values(script, capsys):
+    with pytest.raises(SystemExit) as stop:
+        parse_settings(script.Settings, ["--preset", "laptop", "--help"])
+    rows = {x.split()[0]: " ".join(x.split()) for x in capsys.readouterr().out.split("\n  --")[1:]}
+    assert stop.value.code == 0
+    assert set(rows) == {field.name.replace("_", "-") for field in fields(script.Settings)}
+    assert all(len(row.partition("[paper")[0].split()) > 3 for row in rows.values())
+    assert rows["learning-rate"] == "learning-rate 0.0001 AdamW's rate [paper: 1e-06]"
+    assert "[paper" not in rows["clip"]
+
+
+@pytest.mark.parametrize("module", [*SCRIPTS, common])
+def test_the_reading_path_is_short(module):
+    assert len(inspect.getsource(module).splitlines()) < 450
+
+
+@pytest.mark.parametrize("script", SCRIPTS[1:])
+def test_every_loop_holds_grpos_lines_in_order(script):
+    def lines(function):  # GraphOPD also counts its steps
+        text = re.sub(
+            r"step, (\w+) in enumerate\((.*)\):", r"\1 in \2:", inspect.getsource(function)
+        )
+        return [line for line in text.splitlines() if "experiment.Run(" not in line]
+
+    remaining = iter(lines(script.main))
+    assert [line for line in lines(grpo.main) if line not in remaining] == []
+
+
+def test_imports_point_down_the_table_of_layers():
+    table = read(ROOT / "docs" / "contributing.md").split("| Layer |")[1].split("\n\n")[0]
+    rows = [re.findall(r"`(\w+)", row) for row in table.splitlines()[2:]]
+    scripts = {script.__name__ for script in SCRIPTS}
+    layer = {name: depth for depth, row in enumerate(rows) for name in row or scripts}
+    for path in SOURCES + TOOLS + WORLDS:
+        own, nodes = (
+            path.relative_to(ROOT).parts[0].split(".")[0],
+            [*ast.walk(ast.parse(read(path)))],
+        )
+        names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+        names += [x.name for node in nodes if isinstance(node, ast.Import) for x in node.names]
+        imported = {name.split(".")[0] for name in names}
+        assert all(layer[name] >= layer[own] for name in imported & set(layer)), path
+        assert not (own in scripts and imported & scripts), path
+        assert not (own == "worlds" and "torch" in imported), path
+
+
+def test_every_module_is_packaged():
+    packaged = tomllib.loads(read(ROOT / "pyproject.toml"))["tool"]["setuptools"]["py-modules"]
+    assert sorted(packaged) == sorted(path.stem for path in SOURCES)
