@@ -59,7 +59,7 @@ def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
         curves, last = won.mean(axis=2), over_seeds_and_tasks(won[:, -1])
         row = {
             "name": name,
-            "last": Estimate(last.mean, max(last.low, 0), min(last.high, 1))._asdict(),
+            "last": _within(0, last)._asdict(),
             "by_seed": curves[:, -1].tolist(),
             "best": curves.max(axis=1).mean(),
             "updates": updates,
@@ -68,10 +68,14 @@ def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
         if baseline is None:
             baseline = won[:, -1]
         else:  # paired: the same seed and the same task
-            difference = over_seeds_and_tasks(won[:, -1] - baseline)
+            difference = _within(-1, over_seeds_and_tasks(won[:, -1] - baseline))
             row |= {"difference": difference._asdict(), "verdict": _verdict(difference, len(runs))}
         rows.append(row)
     return rows
+
+
+def _within(least: float, estimate: Estimate) -> Estimate:
+    return Estimate(estimate.mean, max(estimate.low, least), min(estimate.high, 1))
 
 
 def _verdict(difference: Estimate, seeds: int) -> str:
