@@ -158,6 +158,12 @@ FOOTPRINTS = {
 }
 
 
+def footprints_of(episode: Episode, env: str) -> list[Footprint]:
+    steps = [(turn.action, turn.outcome.text) for turn in episode.turns]
+    start = episode.turns[0].observation.text if steps else ""
+    return FOOTPRINTS.get(env, word_footprints)(episode.task.text, start, steps)
+
+
 # 2. The graph. An edge (src, dst, weight) points the way that the walker, and so credit, moves.
 
 Edge = tuple[int, int, float]
@@ -227,10 +233,8 @@ def stationary_distribution(n: int, edges: Iterable[Edge], damping: float) -> np
 
 
 def structural_credit(episode: Episode, settings: Settings) -> np.ndarray:
-    steps = [(turn.action, turn.outcome.text) for turn in episode.turns]
-    start = episode.turns[0].observation.text if steps else ""
-    footprints = FOOTPRINTS.get(settings.env, word_footprints)(episode.task.text, start, steps)
-    return stationary_distribution(len(steps), build_graph(footprints, settings), settings.damping)
+    edges = build_graph(footprints_of(episode, settings.env), settings)
+    return stationary_distribution(len(episode.turns), edges, settings.damping)
 
 
 # 4. Aptitude and mask. Arrays have one entry per turn of one episode.

@@ -11,7 +11,6 @@ import numpy as np
 
 import graphopd
 from common import Credit, Episode, Turn
-from footprints import word_footprints
 from lab.columns import Column
 from lab.scripts import BUILT_IN
 
@@ -139,9 +138,7 @@ def _lanes(column: Column, tokenizer: Any) -> list[Lane]:
 def _graph(episode: Episode, column: Column) -> list[Arc] | None:
     """None if it does not give the column's structural credit: the script's rules were edited."""
     settings, turns = column.settings, episode.turns
-    steps = [(turn.action, turn.outcome.text) for turn in turns]
-    rules = graphopd.FOOTPRINTS.get(settings.env, word_footprints)
-    footprints = rules(episode.task.text, turns[0].observation.text, steps)
+    footprints = graphopd.footprints_of(episode, settings.env)
     edges = graphopd.build_graph(footprints, settings)
     structure = graphopd.stationary_distribution(len(turns), edges, settings.damping)
     if not np.allclose(structure, [column.credits[turn].importance for turn in turns]):
