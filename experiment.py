@@ -37,6 +37,7 @@ State = dict[str, Any]  # what a method carries from one update to the next; it 
 GRAD_RATIO = {"distill/grad_ratio": "the distillation gradient over GRPO's"}
 _TIED_UPDATES_BEFORE_WARNING = 3
 _LOGGED_GROUPS = 4
+_STOPPED = "Stopped. A script continues with --resume --out FOLDER, and a comparison if repeated."
 _LIMIT_WARNINGS = {
     "train/shortened_share": "Warning: most prompts were shortened. Raise --max-prompt-tokens.",
     "train/cut_off_share": "Warning: most replies were cut off. Raise --max-new-tokens.",
@@ -56,7 +57,7 @@ def input_errors_exit() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         with suppress(OSError):
-            print("Stopped. A training run continues with --resume --out FOLDER.", file=sys.stderr)
+            print(_STOPPED, file=sys.stderr)
         sys.exit(130)
     except Exception as error:
         if not isinstance(error, InputError) and not loading.is_out_of_memory(error):

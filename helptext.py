@@ -44,7 +44,8 @@ def help_text(defaults: Any, paper: Any) -> str:
 
 def _read_comments(cls: type) -> tuple[dict[str, str], dict[str, str]]:
     """Each field's topic, a comment that stands alone, and its own comment, beside or above it."""
-    topics, comments = {}, {}
+    topics: dict[str, str] = {}
+    comments: dict[str, str] = {}
     for parent in reversed(cls.__mro__):
         with suppress(OSError, TypeError):  # a class without a source file
             topic, above = _OWN, ""

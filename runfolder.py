@@ -102,7 +102,7 @@ class RunFolder:
         config = read_config(settings.out)
         if config["method"] != method:
             raise InputError(f"{self.path} is a run of {config['method']}.py; resume it with that.")
-        if name := changed_setting(config["settings"], settings, _MAY_CHANGE_ON_RESUME):
+        if name := changed_setting(config["settings"], settings):
             stored = config["settings"][name]
             raise InputError(f"this run has {flag(name)} {stored}; --resume cannot change it.")
         if not self._checkpoint.is_file():
@@ -255,12 +255,11 @@ def _checksum(progress: str, names: list[str], tensor: Callable[[str], Tensor]) 
     return str(total)
 
 
-def changed_setting(stored: dict[str, Any], settings: Settings, ignored: set[str]) -> str | None:
-    """The name of one that differs from what config.json holds."""
+def changed_setting(stored: dict[str, Any], settings: Settings) -> str | None:
+    """The name of one that differs from what config.json holds, and may not."""
     now = json.loads(json.dumps(_recorded(settings)))  # a tuple is stored as a list
-    return next(
-        (x for x in stored if x not in ignored and now.get(x, stored[x]) != stored[x]), None
-    )
+    changed = (name for name, value in stored.items() if now.get(name, value) != value)
+    return next((name for name in changed if name not in _MAY_CHANGE_ON_RESUME), None)
 
 
 def _recorded(settings: Settings) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Settings(SharedSettings):
     # fuse by agreement and precision (corr), by precision alone (invvar), or by rho_frozen
     weights: Literal["corr", "invvar", "frozen", "no_teacher"] = "corr"
     rho_frozen: float = 0.25  # the agreement that `frozen` assumes
-    u: float = 0.5  # how strongly the global share answers to agreement
+    u: float = 0.5  # the smaller, the less agreement it takes to trust hindsight
     beta: float = 0.9  # β, the decay of the running agreement
     kappa: float = 2.33  # κ, standard errors taken off the running agreement
     lambda0: float = 0.5  # λ₀, the strength of token modulation at the start

@@ -3,7 +3,10 @@
 # Tables of one environment share a folder, and so their runs. $OUT moves the folders.
 set -euo pipefail
 out="${OUT:-runs/comparisons}"
-compare() { python -m lab compare "$@"; }
+compare() {  # the last two arguments are --out and its folder
+  python -m lab compare "$@"
+  for kind in md png json; do cp "${!#}/comparison.$kind" "$out/$table.$kind"; done
+}
 short=(--env alfworld --updates 3 --learning-rate 2e-4)
 tested=("${short[@]}" --eval-tasks 512 --out "$out/alfworld")
 
@@ -31,7 +34,7 @@ for table in "$@"; do
   alfworld)
     compare "GRPO: grpo.py" "$gigpo" \
       "centred GiGPO: grpo.py --gigpo --omega 2 --gamma 1 --no-divide-by-std" \
-      "$sdar" "${methods[@]}" "${tested[@]}" --seeds 5 ;;
+      "$sdar" "${methods[@]}" --seeds 5 "${tested[@]}" ;;
   webshop)
     compare "GRPO: grpo.py" "${methods[@]}" \
       --env webshop --updates 3 --tasks-per-update 4 --out "$out/webshop" ;;

@@ -5,6 +5,7 @@ python -m benchmarks.observations runs/comparisons/alfworld
 Each figure is computed per seed, and given as the seeds' mean with its 95% interval.
 """
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, median
@@ -85,7 +86,10 @@ BY_ARM: dict[str, dict[str, Measure]] = {
 
 def main(folder: Path, /) -> None:
     def values(arm: str, measure: Measure) -> list[float]:
-        return [measure(RunFolder(path)) for path in sorted(folder.glob(f"arms/{arm}/seed?"))]
+        finished = sorted(folder.glob(f"arms/{arm}/seed?/model"))
+        if len(finished) < 2:
+            sys.exit(f"{folder} needs two finished runs of {arm}. See benchmarks/comparisons.sh.")
+        return [measure(RunFolder(model.parent)) for model in finished]
 
     def show(label: str, by_seed: list[float]) -> None:
         estimate = "{:.3g} ({:.3g} to {:.3g})".format(*over_seeds(by_seed))

@@ -41,7 +41,7 @@ def main(
     eval_tasks: games per split; 0 plays all.
     """
     package_folder()  # a missing engine is reported now, not after the training
-    warm, run = out / "warm-start", out / "rl"
+    warm, run = out / f"warm-start-{steps}-steps-seed-{seed}", out / "rl"
     if not (warm / "tokenizer.json").is_file():
         real_warmstart.build(data, warm, steps, seed)
     chosen: dict[str, Any] = {"data": data, "seed": seed, "eval_tasks": eval_tasks}

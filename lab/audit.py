@@ -24,7 +24,7 @@ from lab.opinions import fusion_is_off, opinions
 from lab.replay import Point, causal_effects
 from lab.saved_run import SavedRun
 from lab.scripts import BUILT_IN
-from worlds import InputError
+from worlds import InputError, user_path
 
 Scores = dict[str, dict[Turn, float]]  # by name, how much each turn is said to matter
 # The importance of SMRC-SD and SDAR is GRPO's. Their own opinions are among these diagnostics.
@@ -41,6 +41,7 @@ def audit(
     start: bool = False,
     seed: int = 0,
     device: str = "auto",
+    out: str = "",
 ) -> None:
     """Test credit rules against what replaying each turn shows. Writes audit.json in the run.
 
@@ -53,6 +54,7 @@ def audit(
         start: play with the run's starting weights, not its latest.
         seed: of all sampling.
         device: "cpu", "cuda", "cuda:1"; auto takes CUDA if there is any.
+        out: another file to write to.
     """
     if not (1 <= rollouts <= 10_000 and turns >= 2 and 1 <= branches <= 100 and 0 <= seed < 2**63):
         raise InputError(
@@ -60,17 +62,25 @@ def audit(
             "--seed not negative."
         )
     saved = SavedRun(run)
-    others = [name for name in (*BUILT_IN, *scripts) if name != saved.method]
-    rules = {saved.method: saved.own_rule()} | {name: saved.rule(name) for name in others}
+    path = user_path(out) if out else saved.path / "audit.json"
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"cannot write {path}. Give --out a file in a folder that exists.")
+    rules, own = {name: saved.rule(name) for name in (*BUILT_IN, *scripts)}, saved.own_rule()
+    usual = rules.get(saved.method, own)
+    has_flags = vars(own.settings) != vars(usual.settings)
+    rules[f"{saved.method} as trained" if has_flags else saved.method] = own
     env, settings = saved.env(), saved.settings
-    held_out = evaluation_subset(env.tasks(settings.eval_split), rollouts)
+    tasks = evaluation_subset(env.tasks(settings.eval_split), rollouts)
     policy, update = saved.policy(latest=not start, device=device)
 
     console.say(f"Playing {rollouts} {settings.eval_split} tasks after {update} updates.")
     torch.manual_seed(seed)
-    batch = common.roll_out(policy, env, (held_out * rollouts)[:rollouts], settings)
+    batch = common.roll_out(policy, env, (tasks * rollouts)[:rollouts], settings)
     audited, rng = batch[:: settings.group_size], random.Random(seed)
-    credits = opinions(rules, batch, policy, env)
+    credits = opinions(rules, batch, policy, env, held_out=True)
+    scores = _scores(credits)
+    scores["earlier turn"] = {turn: -n for e in audited for n, turn in enumerate(e.turns)}
+    scores["random"] = {turn: rng.random() for turn in common.turns_of(audited)}
     points = [
         (episode, index)
         for episode in audited
@@ -78,13 +88,12 @@ def audit(
     ]
     console.say(f"Trying up to {branches} other actions at each of {len(points)} turns.")
     effects = causal_effects(policy, env, points, branches)
-    scores = _scores(credits) | {"random": {turn: rng.random() for turn in common.turns_of(batch)}}
 
     result = {"update": update, "split": settings.eval_split, "seed": seed, "branches": branches}
     result |= {"turns_drawn": len(points)} | measure(audited, effects, scores)
     result["fusion_off"] = [name for name in credits if fusion_is_off(credits[name])]
-    write_text(saved.path / "audit.json", json.dumps(result, indent=1) + "\n")
-    console.say(f"{_describe(result)}\nThe details are in {saved.path / 'audit.json'}")
+    write_text(path, json.dumps(result, indent=1) + "\n")
+    console.say(f"{_describe(result)}\nThe details are in {path}")
 
 
 def _scores(credits: dict[str, Credits]) -> Scores:

@@ -34,7 +34,6 @@ _MARK = "arms"  # the subfolder of runs, by which a comparison's folder is known
 def compare(argv: Sequence[str]) -> None:
     options, shared_flags = _parse(argv)
     shared = parse_settings(Settings, shared_flags)
-    shared.require("updates", shared.updates > 0, "above 0")
     arms = [_arm(text, shared_flags, shared) for text in options.arms]
     _check(arms)
     folder = user_path(options.out).resolve()
@@ -78,7 +77,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _arm(text: str, shared_flags: list[str], shared: Settings) -> Arm:
-    named = re.fullmatch(r"([\w+ -]+):\s+(.+)", text)
+    named = re.fullmatch(r"(.+?):\s+(.+)", text)
     script, own_flags = split_command(named[2] if named else text)
     _refuse_per_run_flags(own_flags)
     path, cls = script_path(script), load_script(script).Settings
@@ -91,6 +90,8 @@ def _arm(text: str, shared_flags: list[str], shared: Settings) -> Arm:
     ]
     flags = shared_flags + equalising + own_flags
     name = named[1] if named else " ".join([path.stem, *own_flags])
+    if equalising:
+        console.say(f"For equal terms, {name} gives up its own defaults for {' '.join(equalising)}")
     return Arm(name, path, flags, parse_settings(cls, flags))
 
 
@@ -103,6 +104,7 @@ def _refuse_per_run_flags(flags: list[str]) -> None:
 def _check(arms: list[Arm]) -> None:
     slugs = [_slug(arm.name) for arm in arms]
     for arm, slug in zip(arms, slugs, strict=True):
+        arm.settings.require("updates", arm.settings.updates > 0, "above 0")
         if slugs.count(slug) > 1:
             raise InputError(
                 f'two arms are called {arm.name}. Name one: "NAME: {arm.script.name}".'

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import console
 from lab.files import write_text
-from lab.intervals import Estimate, over_seeds_and_tasks
+from lab.intervals import Estimate, over_seeds_and_tasks, success_over_tasks
 from runfolder import RunFolder
 from settings import read_config
 from worlds import InputError
@@ -46,9 +46,13 @@ def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
     everything = [each for runs in evaluations.values() for run in runs for each in run]
     if len({tuple(task["id"] for task in each["tasks"]) for each in everything}) > 1:
         raise InputError("the evaluation tasks have changed between runs. Choose another --out.")
-    rows, baseline = [], None
+    evaluated = [{each["update"] for each in run} for runs in evaluations.values() for run in runs]
+    rows, baseline, shared = [], None, set.intersection(*evaluated)
     for name, runs in evaluations.items():
-        updates = sorted(set.intersection(*({each["update"] for each in run} for run in runs)))
+        # Each arm ends where it ends, but all get the same earlier chances to be their best.
+        updates = sorted(
+            {x for x in shared if x <= runs[0][-1]["update"]} | {runs[0][-1]["update"]}
+        )
         won = np.array(  # [seeds, evaluations, tasks]
             [
                 [[t["won"] for t in e["tasks"]] for e in run if e["update"] in updates]
@@ -56,10 +60,10 @@ def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
             ],
             dtype=np.float64,
         )
-        curves, last = won.mean(axis=2), over_seeds_and_tasks(won[:, -1])
+        curves = won.mean(axis=2)
         row = {
             "name": name,
-            "last": _within(0, last)._asdict(),
+            "last": _success(won[:, -1])._asdict(),
             "by_seed": curves[:, -1].tolist(),
             "best": curves.max(axis=1).mean(),
             "updates": updates,
@@ -68,14 +72,18 @@ def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
         if baseline is None:
             baseline = won[:, -1]
         else:  # paired: the same seed and the same task
-            difference = _within(-1, over_seeds_and_tasks(won[:, -1] - baseline))
+            mean, low, high = over_seeds_and_tasks(won[:, -1] - baseline)
+            difference = Estimate(mean, max(low, -1), min(high, 1))
             row |= {"difference": difference._asdict(), "verdict": _verdict(difference, len(runs))}
         rows.append(row)
     return rows
 
 
-def _within(least: float, estimate: Estimate) -> Estimate:
-    return Estimate(estimate.mean, max(estimate.low, least), min(estimate.high, 1))
+def _success(won: np.ndarray) -> Estimate:
+    """At least as wide as Wilson's interval, which does not vanish at 0% and 100%."""
+    mean, low, high = over_seeds_and_tasks(won)
+    wilson = success_over_tasks(won)
+    return Estimate(mean, max(min(low, wilson.low), 0), min(max(high, wilson.high), 1))
 
 
 def _verdict(difference: Estimate, seeds: int) -> str:
@@ -116,16 +124,14 @@ def _notes(rows: list[Row], runs: dict[str, list[Path]]) -> list[str]:
         notes.append(
             "The baseline is near the ceiling, where little can show. Try fewer --updates."
         )
-    for of_seed in zip(*runs.values(), strict=True):
-        configs = [read_config(str(path)) for path in of_seed]
-        for key, what in (
-            ("start", "starting weights"),
-            ("data", "tasks"),
-            ("versions", "libraries"),
-        ):
-            if any(config.get(key) != configs[0].get(key) for config in configs):
-                notes.append(f"Warning: the runs also differ in their {what}.")
-    return list(dict.fromkeys(notes))
+    configs = [read_config(str(path)) for paths in runs.values() for path in paths]
+    fingerprints = {"data": "tasks", "versions": "libraries"}
+    if not any(config["settings"]["lora_rank"] for config in configs):  # adapters start by seed
+        fingerprints["start"] = "starting weights"
+    for key, what in fingerprints.items():
+        if any(config.get(key) != configs[0].get(key) for config in configs):
+            notes.append(f"Warning: the runs also differ in their {what}.")
+    return notes
 
 
 def _plot(rows: list[Row], heading: str) -> Figure:

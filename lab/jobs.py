@@ -55,28 +55,37 @@ class Job:
         reached = [evaluation["update"] for evaluation in self.evaluations]
         return reached[-1:] == [self.arm.settings.updates] and (self.folder / "model").is_dir()
 
+    @property
+    def noted_code(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}.code")
+
     def code(self) -> str:
-        """A fingerprint of the files that a user is likely to edit between two comparisons."""
-        files, env = [self.arm.script, _PROJECT / "common.py"], self.arm.settings.env
-        files += [] if env in ENVS else [user_path(env.rpartition(":")[0])]
+        """A fingerprint of the files that a user is likely to change between two comparisons."""
+        settings = self.arm.settings
+        files = [self.arm.script, _PROJECT / "common.py"]
+        files += [] if settings.env in ENVS else [user_path(settings.env.rpartition(":")[0])]
         contents = [file.read_bytes() for file in files if file.is_file()]
-        return hashlib.sha256(repr(contents).encode()).hexdigest()
+        folders = [user_path(name) for name in (settings.model, settings.adapter) if name]
+        weights = sorted(file for folder in folders for file in folder.glob("*.safetensors"))
+        written = [file.stat().st_mtime_ns for file in weights]  # too large to read each time
+        return hashlib.sha256(repr([contents, written]).encode()).hexdigest()
 
     def why_outdated(self) -> str:
         if not self.started:
             return "it stopped before its first checkpoint"
-        noted = self.folder.with_suffix(".code")
-        edited = any(self.folder.glob("script-after-*.py"))
-        if edited or not noted.is_file() or noted.read_text("utf-8") != self.code():
-            return "the code has changed"
+        noted = self.noted_code.read_text("utf-8") if self.noted_code.is_file() else ""
+        if noted != self.code() or any(self.folder.glob("script-after-*.py")):
+            return "the code or the model has changed"
         wanted, stored = replace(self.arm.settings, seed=self.seed), read_config(str(self.folder))
-        if name := changed_setting(stored["settings"], wanted, ignored=_HARMLESS):
+        if name := changed_setting(stored["settings"], wanted):
             return f"{flag(name)} has changed"
-        return "it had more updates" if stored["settings"]["updates"] > wanted.updates else ""
+        reached = [line["update"] for line in RunFolder(self.folder).read("metrics.jsonl")]
+        return "it has had more updates" if max(reached, default=0) > wanted.updates else ""
 
-
-_HARMLESS = {"resume", "out", "updates", "save_every", "track", "device", "env_seconds"}
-_HARMLESS |= {"micro_batch", "rollout_batch", "gradient_checkpointing"}
+    def move(self, to: "Job") -> None:
+        self.folder.rename(to.folder)
+        if self.noted_code.is_file():
+            self.noted_code.replace(to.noted_code)
 
 
 def finish(jobs: list[Job], at_once: int, folder: Path) -> None:
@@ -95,10 +104,15 @@ def finish(jobs: list[Job], at_once: int, folder: Path) -> None:
 
 
 def _set_aside_if_outdated(job: Job) -> None:
+    """Nothing is deleted, and a run that was set aside returns if it fits again."""
     if job.folder.exists() and (reason := job.why_outdated()):
         names = (job.folder.with_suffix(f".outdated{n}") for n in count(1))
-        kept = job.folder.rename(next(name for name in names if not name.exists()))
-        console.say(f"{job} starts anew, since {reason}. The old run is in {kept}")
+        kept = replace(job, folder=next(name for name in names if not name.exists()))
+        job.move(kept)
+        console.say(f"{job} is not reused, since {reason}. It is now in {kept.folder}")
+    for folder in sorted(job.folder.parent.glob(f"{job.folder.name}.outdated*[0-9]")):
+        if not job.folder.exists() and not (old := replace(job, folder=folder)).why_outdated():
+            old.move(job)
 
 
 def _slots(settings: Settings, at_once: int) -> list[str]:
@@ -117,7 +131,10 @@ def _cores() -> int:
 
 def _run(waiting: list[Job], free: list[str]) -> None:
     running: dict[subprocess.Popen, tuple[Job, str]] = {}
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    heeded = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]
+    for number in heeded:  # as for Ctrl-C, or the runs would go on without us
+        signal.signal(number, signal.default_int_handler)
     try:
         while waiting or running:
             while waiting and free:
@@ -131,14 +148,15 @@ def _run(waiting: list[Job], free: list[str]) -> None:
                     raise InputError(_failure(job, process.returncode))
                 console.say(f"{job}: {console.success_line(job.evaluations[-1])}")
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        for number in heeded:
+            signal.signal(number, signal.SIG_DFL)
         _stop(list(running))
 
 
 def _start(job: Job, device: str) -> subprocess.Popen:
     make_folder(job.folder.parent)
     if not job.started:
-        write_text(job.folder.with_suffix(".code"), job.code())
+        write_text(job.noted_code, job.code())
     command = [sys.executable, str(job.arm.script), *job.arm.flags, "--device", device]
     command += ["--seed", str(job.seed), "--out", str(job.folder)]
     if job.started:
@@ -154,7 +172,7 @@ def _start(job: Job, device: str) -> subprocess.Popen:
 
 
 def _stop(processes: list[subprocess.Popen]) -> None:
-    if processes:
+    if processes and os.name == "posix":  # Windows can only kill them
         console.say("Waiting for the runs under way to save. Ctrl-C stops them at once.")
     try:
         for process in processes:

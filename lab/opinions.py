@@ -24,12 +24,14 @@ def opinions(
     policy: Policy,
     env: Env,
     warm_batches: int = WARM_BATCHES,
+    held_out: bool = False,
 ) -> dict[str, Credits]:
     """Each script's real `credit` for a batch whose log-probabilities are the policy's.
 
     A script that carries state first sees `warm_batches` fresh batches of other training tasks,
     and up to three times as many while its fusion is off. Even then it may be: ask `fusion_is_off`.
-    A script with `assign_masks` also gets its masks. The policy does not change.
+    A script with `assign_masks` also gets its masks, after a scratch update on the batch or, if
+    that is `held_out`, on a training batch. The policy does not change.
     """
     shown = {episode.task for episode in batch}
 
@@ -55,7 +57,8 @@ def opinions(
                 if not fusion_is_off(credits):
                     break
         if hasattr(script, "assign_masks") and settings.distils:
-            moved = after_scratch_update(policy, batch, credits, settings)
+            learnt = warm_batch(1) if held_out else batch
+            moved = after_scratch_update(policy, learnt, credit(learnt, state)[0], settings)
             for minibatch in common.minibatches(batch, settings):
                 script.assign_masks(minibatch, credits, moved.score, True, settings)
         return credits

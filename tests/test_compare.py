@@ -91,6 +91,7 @@ def test_evaluate_repeats_a_runs_own_last_evaluation(tmp_path):
         ("compare grpo sdar~--eval-tasks~3 --out new", "differ in --eval-tasks"),
         ("compare grpo sdar~--seed=3 --out new", "sets each run's --seed"),
         ("compare grpo sdar~--gigpo --out new", "--gigpo"),
+        ("compare grpo sdar~--updates~0 --out new", "--updates must be above 0"),
         ("compare grpo sdar --seeds 0 --out new", "--seeds must be"),
         ("compare --env webshop grpo --out new", "name the scripts first"),
         ("train", "no command train"),
@@ -111,13 +112,13 @@ def test_bad_input_is_refused_before_anything_is_written(
 def test_arms_share_their_terms_and_what_still_differs_is_listed():
     flags = ["--preset", "paper"]
     shared = parse_settings(Settings, flags)
-    texts = ["grpo", "smrc_sd.py", "uniopsd", "no KL: sdar --kl-coef 0"]
+    texts = ["grpo", "smrc_sd.py", "uniopsd", "KL=0.0: sdar --kl-coef 0"]
     arms = [compare._arm(text, flags, shared) for text in texts]
     assert [arm.settings.kl_coef for arm in arms] == [0.01, 0.01, 0.01, 0]
     assert {arm.settings.max_new_tokens for arm in arms} == {512}
     _, _, smrc, uni, no_kl = compare._differences(arms)
     assert "routing=matched" in smrc and "kl_coef" not in smrc and "divide_by_std=False" in uni
-    assert no_kl.startswith("  no KL (sdar.py): kl_coef=0.0")
+    assert no_kl.startswith("  KL=0.0 (sdar.py): kl_coef=0.0")
 
 
 def test_the_table_pairs_by_seed_and_task_and_keeps_the_best_apart():
@@ -136,6 +137,10 @@ def test_the_table_pairs_by_seed_and_task_and_keeps_the_best_apart():
     assert [row["verdict"] for row in rows[1:]] == ["above the baseline", "within noise"]
     alone = comparison.summarise({"a": baseline[:1], "steady": steady[:1]})
     assert alone[1]["verdict"] == "one seed cannot tell"
+    perfect = comparison.summarise({"a": [run(10, 100)] * 2})[0]["last"]
+    assert perfect["low"] == pytest.approx(wilson_interval(100, 100)[0])
+    sparse = [[first, last] for first, _, last in steady]
+    assert comparison.summarise({"a": baseline, "b": sparse})[0]["best"] == pytest.approx(0.5)
     steady[0][-1]["tasks"].pop()
     with pytest.raises(InputError, match="tasks have changed"):
         comparison.summarise({"a": baseline, "steady": steady})
@@ -177,12 +182,17 @@ def test_a_comparison_reuses_only_what_is_still_valid(tmp_path, monkeypatch, lau
     with open("mine.py", "a") as script:
         script.write("# edited\n")
     assert started("--updates", "2") == [("mine.py", False)]
-    assert "mine, seed 0 starts anew, since the code has changed" in capsys.readouterr().out
+    assert "mine, seed 0 is not reused, since the code or" in capsys.readouterr().out
     assert (tmp_path / "c/arms/mine/seed0.outdated1/model").is_dir()
     (tmp_path / "c/arms/grpo/seed0/config.json").unlink()  # as if killed while starting
     assert started("--updates", "2") == [("grpo.py", False)]
     assert len(started("--updates", "2", "--clip", "0.1")) == 2
     assert "since --clip has changed" in capsys.readouterr().out
+    assert started("--updates", "2", "--eval-every", "1") == []  # the earlier ones come back
+    shutil.copytree(ROOT / "models" / "searchqa", "model")
+    assert len(started("--model", "model")) == 2 and started("--model", "model") == []
+    (tmp_path / "model" / "model.safetensors").touch()
+    assert len(started("--model", "model")) == 2
     with filelock.FileLock(tmp_path / "c/.lock"), pytest.raises(InputError, match="in use"):
         started()
 
