@@ -17,7 +17,7 @@ graphopd="GraphOPD: graphopd.py --distill-coef 0.05"
 smrc="smrc_sd.py --distill-coef 1"
 uniopsd="uniopsd.py --omega 2"
 methods=("$graphopd" "SMRC-SD: $smrc" "UniOPSD: $uniopsd")
-privileged="graphopd.py --teacher privileged"
+privileged="graphopd.py --teacher privileged --distill-coef 0.05"
 top="top-k: $privileged --ablation topk_kl --mask-turns 3"
 random="random-k: $privileged --ablation random_k --mask-turns 3"
 

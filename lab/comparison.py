@@ -50,9 +50,7 @@ def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
     rows, baseline, shared = [], None, set.intersection(*evaluated)
     for name, runs in evaluations.items():
         # Each arm ends where it ends, but all get the same earlier chances to be their best.
-        updates = sorted(
-            {x for x in shared if x <= runs[0][-1]["update"]} | {runs[0][-1]["update"]}
-        )
+        updates = sorted(shared | {runs[0][-1]["update"]})
         won = np.array(  # [seeds, evaluations, tasks]
             [
                 [[t["won"] for t in e["tasks"]] for e in run if e["update"] in updates]

@@ -1,6 +1,7 @@
 """A small model for ALFWorld's official games, from a scripted player that sees only the prompt.
 
-The player knows each task's procedure, but not where things tend to be: it searches at random.
+The player does not know where things tend to be, so it searches at random. Like the tiny model's,
+it has a flaw for RL to mend: with the chance `forgets`, it does not clean, heat or cool.
 """
 
 import random
@@ -29,7 +30,7 @@ _SHAPE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 
 
 def decide(
-    task: Task, recent: Sequence[str], offered: Sequence[str], rng: random.Random
+    task: Task, recent: Sequence[str], offered: Sequence[str], forgets: float, rng: random.Random
 ) -> tuple[str, str]:
     """A thought and an action, from the observations in the prompt and the admissible commands."""
     named = re.search(r" (?:a|some|two|at|the) (?:clean |hot |cool )?(\w+) .* (\w+)\.", task.text)
@@ -46,6 +47,7 @@ def decide(
         kind = rng.choice(sorted({place.split()[0] for place in places}))
         return "go to " + rng.choice([place for place in places if place.split()[0] == kind])
 
+    deliver = first(f"(?:go to|open|move .* to) {target} 1")
     untreated = task.type in _APPLIANCES and not any(f"You {task.type} " in x for x in recent)
     if not first(rf"examine {thing} \d+"):  # offered only for what is held
         if put_down := first("move .*"):
@@ -58,19 +60,23 @@ def decide(
         status, action = "held", first(f"use {target} .*") or search()
     elif untreated:
         status, action = "held", first(f"{task.type} .*", f"go to {_APPLIANCES[task.type]} 1")
+        if forgets and action.startswith("go to"):
+            arrived = deliver and not deliver.startswith("go to")
+            action = deliver if arrived or rng.random() < forgets else action
     else:
-        status, action = "ready", first(f"(?:go to|open|move .* to) {target} 1")
+        status, action = "ready", deliver
     return f"{task.type} {thing} {target} {status}", action or search()
 
 
-def examples(env: AlfWorld, rng: random.Random) -> Iterator[Example]:
+def examples(env: AlfWorld, forgets: float, rng: random.Random) -> Iterator[Example]:
     tasks = env.tasks("train")
     while True:
         task, history = rng.choice(tasks), list[tuple[str, str]]()
         now: Observation = env.reset(task)
         while not now.won and len(history) < Settings.max_turns:
             shown = history[-Settings.history :]
-            thought, action = decide(task, [*(x for x, _ in shown), now.text], now.admissible, rng)
+            recent = [*(observation for observation, _ in shown), now.text]
+            thought, action = decide(task, recent, now.admissible, forgets, rng)
             if not thought.endswith("absent") or rng.random() < _SEARCH_TURNS_KEPT:
                 reply = f"<think> {thought}</think><action>{action}</action>"
                 yield Example(task, shown, now, "", False, reply)
@@ -107,9 +113,9 @@ class _PlusWords(nn.Module):
         )
 
 
-def build(data: str, folder: Path, steps: int, seed: int) -> None:
+def build(data: str, folder: Path, steps: int, forgets: float, seed: int) -> None:
     env = AlfWorld(data)
-    stream = warmstart.shuffled(examples(env, random.Random(seed)), random.Random(seed))
+    stream = warmstart.shuffled(examples(env, forgets, random.Random(seed)), random.Random(seed))
     sample = list(islice(stream, 30_000))
     model, tokenizer = warmstart.new_model(env, sample, _varying(sample), seed, **_SHAPE)
     tied = model.get_input_embeddings(), model.get_output_embeddings()
