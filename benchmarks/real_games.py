@@ -28,8 +28,7 @@ def main(
     out: Path,
     data: str = "official",
     steps: int = 800,
-    forgets: float = 0.7,
-    updates: int = 10,
+    updates: int = 40,
     seed: int = 0,
     eval_tasks: int = 0,
 ) -> None:
@@ -37,15 +36,14 @@ def main(
     out: the folder for the models and the evaluations.
     data: "official", or the folder that holds json_2.1.1.
     steps: of the warm start.
-    forgets: how often its player skips cleaning, heating or cooling.
     updates: of GiGPO.
     seed: of everything.
     eval_tasks: games per split; 0 plays all.
     """
     package_folder()  # a missing engine is reported now, not after the training
-    warm, run = out / f"warm-start-{steps}-steps-forgets-{forgets}-seed-{seed}", out / "rl"
+    warm, run = out / f"warm-start-{steps}-steps-seed-{seed}", out / "rl"
     if not (warm / "tokenizer.json").is_file():
-        real_warmstart.build(data, warm, steps, forgets, seed)
+        real_warmstart.build(data, warm, steps, seed)
     chosen: dict[str, Any] = {"data": data, "seed": seed, "eval_tasks": eval_tasks}
     resume = (run / "config.json").is_file()
     training: dict[str, Any] = {
@@ -55,9 +53,8 @@ def main(
         "resume": resume,
     }
     training |= {"gigpo": True, "eval_every": 0, "save_every": 1}
-    training |= {"minibatch_turns": 256, "kl_coef": 0.1, "tasks_per_update": 12, "group_size": 6}
-    training |= {"max_turns": 30, "eval_tasks": 1}  # the official engine evaluates, below
-    grpo.main(make_settings(grpo.Settings, **chosen | training))
+    training |= {"learning_rate": 2e-4, "minibatch_turns": 256}
+    grpo.main(make_settings(grpo.Settings, **chosen, **training))
 
     lines = []
     for split in SPLITS:

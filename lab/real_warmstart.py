@@ -1,7 +1,6 @@
 """A small model for ALFWorld's official games, from a scripted player that sees only the prompt.
 
-The player does not know where things tend to be, so it searches at random. Like the tiny model's,
-it has a flaw for RL to mend: with the chance `forgets`, it does not clean, heat or cool.
+The player knows each task's procedure, but not where things tend to be: it searches at random.
 """
 
 import random
@@ -24,13 +23,14 @@ from settings import Settings
 _APPLIANCES = {"clean": "sinkbasin", "heat": "microwave", "cool": "fridge"}
 _RANDOM_ACTIONS = 0.05  # played, never shown as the answer
 _SEARCH_TURNS_KEPT = 0.3  # they would otherwise be five turns in six
+_SAMPLE = 30_000  # turns from which the tokenizer is made
 # Wide heads that turn slowly with position, so that a head can find a word anywhere in the prompt.
 _SHAPE: dict[str, Any] = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
 _SHAPE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 
 
 def decide(
-    task: Task, recent: Sequence[str], offered: Sequence[str], forgets: float, rng: random.Random
+    task: Task, recent: Sequence[str], offered: Sequence[str], rng: random.Random
 ) -> tuple[str, str]:
     """A thought and an action, from the observations in the prompt and the admissible commands."""
     named = re.search(r" (?:a|some|two|at|the) (?:clean |hot |cool )?(\w+) .* (\w+)\.", task.text)
@@ -47,7 +47,6 @@ def decide(
         kind = rng.choice(sorted({place.split()[0] for place in places}))
         return "go to " + rng.choice([place for place in places if place.split()[0] == kind])
 
-    deliver = first(f"(?:go to|open|move .* to) {target} 1")
     untreated = task.type in _APPLIANCES and not any(f"You {task.type} " in x for x in recent)
     if not first(rf"examine {thing} \d+"):  # offered only for what is held
         if put_down := first("move .*"):
@@ -60,23 +59,19 @@ def decide(
         status, action = "held", first(f"use {target} .*") or search()
     elif untreated:
         status, action = "held", first(f"{task.type} .*", f"go to {_APPLIANCES[task.type]} 1")
-        if forgets and action.startswith("go to"):
-            arrived = deliver and not deliver.startswith("go to")
-            action = deliver if arrived or rng.random() < forgets else action
     else:
-        status, action = "ready", deliver
+        status, action = "ready", first(f"(?:go to|open|move .* to) {target} 1")
     return f"{task.type} {thing} {target} {status}", action or search()
 
 
-def examples(env: AlfWorld, forgets: float, rng: random.Random) -> Iterator[Example]:
+def examples(env: AlfWorld, rng: random.Random) -> Iterator[Example]:
     tasks = env.tasks("train")
     while True:
         task, history = rng.choice(tasks), list[tuple[str, str]]()
         now: Observation = env.reset(task)
         while not now.won and len(history) < Settings.max_turns:
             shown = history[-Settings.history :]
-            recent = [*(observation for observation, _ in shown), now.text]
-            thought, action = decide(task, recent, now.admissible, forgets, rng)
+            thought, action = decide(task, [*(x for x, _ in shown), now.text], now.admissible, rng)
             if not thought.endswith("absent") or rng.random() < _SEARCH_TURNS_KEPT:
                 reply = f"<think> {thought}</think><action>{action}</action>"
                 yield Example(task, shown, now, "", False, reply)
@@ -113,10 +108,10 @@ class _PlusWords(nn.Module):
         )
 
 
-def build(data: str, folder: Path, steps: int, forgets: float, seed: int) -> None:
+def build(data: str, folder: Path, steps: int, seed: int) -> None:
     env = AlfWorld(data)
-    stream = warmstart.shuffled(examples(env, forgets, random.Random(seed)), random.Random(seed))
-    sample = list(islice(stream, 30_000))
+    stream = warmstart.shuffled(examples(env, random.Random(seed)), random.Random(seed))
+    sample = list(islice(stream, _SAMPLE))
     model, tokenizer = warmstart.new_model(env, sample, _varying(sample), seed, **_SHAPE)
     tied = model.get_input_embeddings(), model.get_output_embeddings()
     plus_words = _PlusWords(tokenizer, model.config.hidden_size)
