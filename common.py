@@ -207,7 +207,7 @@ def play(
         playing = episodes[start : start + settings.rollout_batch]
         with Worlds(env, settings.env_seconds) as worlds:  # a copy of env for each episode
             seen = worlds.reset({episode: episode.task for episode in playing})
-            play_on(policy, worlds, playing, seen, temperature)
+            play_on(policy, worlds, playing, seen, temperature, settings.max_turns)
     return episodes
 
 
@@ -217,6 +217,7 @@ def play_on(
     playing: list[Episode],
     seen: list[Observation],
     temperature: float,
+    max_turns: int,
 ) -> None:
     """From what each episode now sees to its end, with one call of generate() per turn."""
     while playing:
@@ -230,7 +231,7 @@ def play_on(
         turns = map(Turn, seen, prompts, sampled, replies, actions, valid, outcomes)  # by field
         for episode, turn in zip(playing, turns, strict=True):
             episode.turns.append(turn)
-        playing = [e for e in playing if not e.is_over(policy.settings.max_turns)]
+        playing = [e for e in playing if not e.is_over(max_turns)]
         seen = [episode.turns[-1].outcome for episode in playing]
 
 

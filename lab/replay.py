@@ -26,6 +26,7 @@ def causal_effects(
         [point for point in points for _ in range(branches)],
         policy.settings.rollout_batch,
     )
+    temperature, max_turns = policy.settings.temperature, policy.settings.max_turns
     rewards = defaultdict(list)
     for start in trange(0, len(wanted), size, desc="replaying", leave=False, disable=None):
         origins = {
@@ -36,9 +37,9 @@ def causal_effects(
         with Worlds(env, policy.settings.env_seconds) as worlds:
             _replay(worlds, recorded)
             departed = _act_otherwise(policy, worlds, recorded)
-            playing = [x for x in departed if not x.is_over(policy.settings.max_turns)]
+            playing = [x for x in departed if not x.is_over(max_turns)]
             seen = [branch.turns[-1].outcome for branch in playing]
-            common.play_on(policy, worlds, playing, seen, policy.settings.temperature)
+            common.play_on(policy, worlds, playing, seen, temperature, max_turns)
         for branch in departed:
             rewards[origins[branch]].append(branch.reward)
     # Rounded, so that effects which are equal also tie.
