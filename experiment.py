@@ -165,7 +165,7 @@ class Run:
                 )
                 self.policy.optimizer.param_groups[0]["lr"] = warm * settings.learning_rate
                 self._update += 1
-                self._seed(f"update {self._update}")
+                reseed(settings, f"update {self._update}")
                 self._sums: Metrics = defaultdict(float)
                 self._metrics: Metrics = {"train/steps": 0}
                 self._lap_started = self._update_started = time.perf_counter()
@@ -282,7 +282,7 @@ class Run:
 
     def _evaluate(self) -> Metrics:
         settings, started = self.settings, time.perf_counter()
-        self._seed("evaluation")
+        reseed(settings, "evaluation")
         episodes = common.evaluate(self.policy, self.env, self._eval_tasks, settings)
         evaluation = {
             "update": self._update,
@@ -304,10 +304,6 @@ class Run:
             metrics["eval/score"] = score
         return metrics | {"time/eval": time.perf_counter() - started}
 
-    def _seed(self, purpose: str) -> None:
-        """Fresh seeds, so that evaluating does not disturb training and resuming needs no state."""
-        torch.manual_seed(random.Random(f"{self.settings.seed} {purpose}").getrandbits(63))
-
     def _warn(self, metrics: Metrics) -> None:
         if skipped := round(metrics["train/skipped_share"] * metrics["train/steps"]):
             console.say(f"Warning: {skipped} optimiser steps skipped for a non-finite gradient.")
@@ -324,6 +320,11 @@ class Run:
                 f"Warning: for {self._tied_updates} updates, every group's episodes have tied in "
                 f"reward, which gives GRPO nothing to learn from. {advice}"
             )
+
+
+def reseed(settings: Settings, purpose: str) -> None:
+    """Fresh seeds, so that evaluating does not disturb training and resuming needs no state."""
+    torch.manual_seed(random.Random(f"{settings.seed} {purpose}").getrandbits(63))
 
 
 def gradient_norm(policy: Policy, loss: Tensor) -> float:

@@ -38,10 +38,14 @@ def _recomputed(function: Callable, *arguments: Any, **named: Any) -> Any:
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False, **named)
 
 
-def frozen_copy(model: Any, bfloat16: bool) -> Any:
+def trainable_copy(model: Any) -> Any:
     """Only the weights that train are copied. Under LoRA, the base is shared."""
     kept = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-    snapshot = copy.deepcopy(model, memo=kept).requires_grad_(False)
+    return copy.deepcopy(model, memo=kept)
+
+
+def frozen_copy(model: Any, bfloat16: bool) -> Any:
+    snapshot = trainable_copy(model).requires_grad_(False)
     return narrow(snapshot) if bfloat16 else snapshot
 
 

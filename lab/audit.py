@@ -18,13 +18,13 @@ import common
 import console
 from common import Credits, Episode, Turn
 from experiment import evaluation_subset
-from lab.files import write_text
+from lab.files import output_file, write_text
 from lab.intervals import bootstrap
 from lab.opinions import fusion_is_off, opinions
 from lab.replay import Point, causal_effects
 from lab.saved_run import SavedRun
 from lab.scripts import BUILT_IN
-from worlds import InputError, user_path
+from worlds import InputError
 
 Scores = dict[str, dict[Turn, float]]  # by name, how much each turn is said to matter
 # The importance of SMRC-SD and SDAR is GRPO's. Their own opinions are among these diagnostics.
@@ -62,9 +62,7 @@ def audit(
             "--seed not negative."
         )
     saved = SavedRun(run)
-    path = user_path(out) if out else saved.path / "audit.json"
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"cannot write {path}. Give --out a file in a folder that exists.")
+    path = output_file(out, saved.path / "audit.json")
     rules, own = {name: saved.rule(name) for name in (*BUILT_IN, *scripts)}, saved.own_rule()
     usual = rules.get(saved.method, own)
     has_flags = vars(own.settings) != vars(usual.settings)

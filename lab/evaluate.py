@@ -1,13 +1,11 @@
 """Evaluate any model on any environment and split, without training it."""
 
 import json
-import random
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, make_dataclass, replace
 from typing import Annotated, Any
 
-import torch
 import tyro
 from tqdm import trange
 
@@ -16,7 +14,7 @@ import console
 import loading
 from common import Episode, Policy
 from env_loading import make_env
-from experiment import evaluation_subset
+from experiment import evaluation_subset, reseed
 from lab.files import make_folder, require_empty, write_text
 from lab.intervals import success_over_tasks
 from settings import Settings, parse_settings
@@ -70,7 +68,7 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
         f"model {settings.model}, env {settings.env}, data {settings.data}, "
         f"engine {settings.engine}, device {device}"
     )
-    torch.manual_seed(random.Random(f"{settings.seed} evaluation").getrandbits(63))  # as in a run
+    reseed(settings, "evaluation")  # as in a run
     plays = [
         common.evaluate(policy, env, tasks, settings)
         for _ in trange(settings.repeats, disable=None, leave=False)

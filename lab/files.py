@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from worlds import InputError
+from worlds import InputError, user_path
 
 
 def require_empty(folder: Path) -> None:
@@ -15,6 +15,13 @@ def make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error}. Choose another --out.") from error
+
+
+def output_file(out: str, default: Path) -> Path:
+    path = user_path(out) if out else default
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"cannot write {path}. Give --out a file in a folder that exists.")
+    return path
 
 
 def write_text(path: Path, text: str) -> None:

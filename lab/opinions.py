@@ -1,6 +1,5 @@
 """What several scripts' credit rules say of one batch, each of them switched on."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 import common
+import memory
 from common import Credits, Episode, Policy
 from envs import Env
 from experiment import State, training_tasks
@@ -77,10 +77,7 @@ def after_scratch_update(
 ) -> Policy:
     """A copy of the policy after one update of GRPO on the batch. GraphOPD's divergence measures
     such a drift from the weights that sampled, and is 0 without it."""
-    shared = {
-        id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad
-    }
-    model = copy.deepcopy(policy.model, memo=shared)  # under LoRA, only the adapters are copied
+    model = memory.trainable_copy(policy.model)
     scratch = Policy(model, policy.chat.tokenizer, replace(settings, kl_coef=0))
     for minibatch in common.minibatches(batch, settings):
         for micro in minibatch.micro_batches:

@@ -5,6 +5,7 @@ from types import ModuleType
 
 import console
 from lab import columns, curves, page, viewer
+from lab.files import output_file
 from lab.opinions import WARM_BATCHES
 from lab.saved_run import SavedRun
 from lab.scripts import BUILT_IN, load_script, script_path
@@ -40,9 +41,7 @@ def report(
         raise InputError("--episodes must be above 0, and --warm-batches not negative.")
     opened = list({user_path(name).resolve(): SavedRun(name) for name in runs}.values())
     first, histories = opened[0], curves.histories(opened)
-    path = user_path(out) if out else first.path / "report.html"
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"cannot write {path}. Give --out a file in a folder that exists.")
+    path = output_file(out, first.path / "report.html")
 
     shown = columns.as_trained(opened, update)
     if shown and not own_only:
