@@ -2,9 +2,11 @@
 
 An update plays each of a few tasks several times. One play is an *episode*, and a task's episodes
 form a *group*. Every *turn* is one training example: a prompt of its own and a sampled reply.
-A *teacher* is the same model, shown *privileged* text that the student never sees.
+A *teacher* is the same model, shown *privileged* text that the student never sees or, in GraphOPD,
+with its earlier weights.
 
 One optimiser step learns from a *mini-batch*, which is fed through in *micro-batches*.
+Calls of `parallel` share work among GPUs, and do nothing more with one.
 Axes: N reply tokens (several turns', laid end to end), V vocabulary.
 """
 
@@ -29,7 +31,6 @@ from envs import Env, Observation, Reference, Task
 from loading import uses_bfloat16
 from settings import Settings
 from stepping import Worlds
-from worlds import InputError
 
 
 @dataclass(eq=False)  # compared by identity, so that a turn can be a key
@@ -42,7 +43,7 @@ class Turn:
     valid: bool  # well formed; says nothing on whether the action worked
     outcome: Observation  # what the world answered, with the .reward
     logprobs: Tensor = torch.empty(0)  # of reply_ids, under the weights that sampled them
-    reference_logprobs: Tensor = torch.empty(0)  # under the starting weights, for the KL term
+    start_logprobs: Tensor = torch.empty(0)  # under the starting weights, for the KL term
 
 
 @dataclass(eq=False)
@@ -105,7 +106,7 @@ class Policy:
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         rate, decay = settings.learning_rate, settings.weight_decay
         self.optimizer = torch.optim.AdamW(self.weights, rate, weight_decay=decay, fused=True)
-        self.reference: Policy | None = self.frozen() if settings.kl_coef else None
+        self.start: Policy | None = self.frozen() if settings.kl_coef else None  # for the KL term
 
     def frozen(self) -> "Policy":
         """A copy whose weights stay as they are now."""
@@ -139,11 +140,7 @@ class Policy:
     def tell(self, turn: Turn, privileged: str, inside: bool = False) -> Turn:
         """The turn as a teacher sees it: the same reply, after a prompt with privileged text.
         That stands in front of the prompt or, if `inside`, just before its closing instruction."""
-        prompt = self.chat.with_privileged(turn.prompt, privileged, inside)
-        length = len(prompt.ids) + len(turn.reply_ids)
-        if length > getattr(self.model.config, "max_position_embeddings", length):
-            raise InputError(f"a teacher cannot read {length} tokens. Lower --max-prompt-tokens.")
-        return replace(turn, prompt=prompt)
+        return replace(turn, prompt=self.chat.with_privileged(turn.prompt, privileged, inside))
 
     @torch.no_grad()
     def score(
@@ -153,7 +150,7 @@ class Policy:
         With one privileged text per turn, this is a teacher's pass."""
         if privileged is not None:
             turns = [self.tell(*pair, inside) for pair in zip(turns, privileged, strict=True)]
-        return parallel.spread(self._score, turns)  # self._score(turns), shared out among GPUs
+        return parallel.spread(self._score, turns)
 
     def _score(self, turns: list[Turn]) -> list[Tensor]:
         scored: dict[Turn, Tensor] = {}
@@ -177,8 +174,8 @@ def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
     """A training batch: a group of episodes per task, with the log-probabilities of every turn."""
     privileged = Worlds(env, settings.env_seconds).privileged(tasks)
     batch = [
-        Episode(task, group, reference=reference, skills=skills)
-        for group, (task, (reference, skills)) in enumerate(zip(tasks, privileged, strict=True))
+        Episode(task, group, reference=path, skills=skills)
+        for group, (task, (path, skills)) in enumerate(zip(tasks, privileged, strict=True))
         for _ in range(settings.group_size)
     ]
     batch = parallel.spread(
@@ -186,17 +183,10 @@ def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
     )
     turns = turns_of(batch)
     old = policy.score(turns)
-    reference = policy.reference.score(turns) if policy.reference else old
-    for turn, logprobs, reference_logprobs in zip(turns, old, reference, strict=True):
-        turn.logprobs, turn.reference_logprobs = logprobs, reference_logprobs
+    start = policy.start.score(turns) if policy.start else old
+    for turn, logprobs, start_logprobs in zip(turns, old, start, strict=True):
+        turn.logprobs, turn.start_logprobs = logprobs, start_logprobs
     return batch
-
-
-def evaluate(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -> list[Episode]:
-    """Every task exactly once."""
-    episodes = [Episode(task, group) for group, task in enumerate(tasks)]
-    temperature = settings.eval_temperature
-    return parallel.spread(lambda mine: play(policy, env, mine, temperature, settings), episodes)
 
 
 def play(
@@ -221,16 +211,16 @@ def play_on(
 ) -> None:
     """From what each episode now sees to its end, with one call of generate() per turn."""
     while playing:
-        prompts = [_prompt(policy, worlds[e], e, x) for e, x in zip(playing, seen, strict=True)]
+        prompts = [_prompt(policy, worlds[e], e, now) for e, now in zip(playing, seen, strict=True)]
         sampled = policy.sample(prompts, temperature)
         replies = [policy.chat.decode(reply_ids) for reply_ids in sampled]
-        said = zip(playing, replies, strict=True)
-        parsed = [worlds[e].parse(reply, policy.chat.prefill) for e, reply in said]
+        opening = policy.chat.prefill  # what the chat template has already written of each reply
+        parsed = [worlds[e].parse(text, opening) for e, text in zip(playing, replies, strict=True)]
         actions, valid = zip(*parsed, strict=True)
         outcomes = worlds.step(playing, actions)
-        turns = map(Turn, seen, prompts, sampled, replies, actions, valid, outcomes)  # by field
-        for episode, turn in zip(playing, turns, strict=True):
-            episode.turns.append(turn)
+        columns = seen, prompts, sampled, replies, actions, valid, outcomes  # as Turn's fields
+        for episode, *row in zip(playing, *columns, strict=True):
+            episode.turns.append(Turn(*row))
         playing = [e for e in playing if not e.is_over(max_turns)]
         seen = [episode.turns[-1].outcome for episode in playing]
 
@@ -353,7 +343,7 @@ def grpo_loss(
     """This micro-batch's share of: clipped surrogate + kl_coef · KL - entropy_coef · entropy."""
     new = student.logprobs  # [N], like all below
     old = torch.cat([turn.logprobs for turn in micro.turns]).to(new)
-    reference = torch.cat([turn.reference_logprobs for turn in micro.turns]).to(new)
+    start = torch.cat([turn.start_logprobs for turn in micro.turns]).to(new)
     advantage = torch.cat([credits[turn].advantages for turn in micro.turns]).to(new)
 
     # Exponents are clamped before exp(): clamping an overflowed result leaves a NaN gradient.
@@ -363,8 +353,8 @@ def grpo_loss(
     # PPO's clip leaves the loss unbounded where a bad token has grown much likelier. This caps it.
     dual_clipped = (advantage < 0) & (ratio > settings.dual_clip)
     surrogate = torch.where(dual_clipped, -advantage * settings.dual_clip, plain.maximum(clipped))
-    # "k3", r - 1 - log r with r = π_reference / π, estimates KL(π || π_reference) from samples.
-    log_r = (reference - new).clamp(max=20)
+    # "k3", r - 1 - log r with r = π_start / π, estimates KL(π || π_start) from samples.
+    log_r = (start - new).clamp(max=20)
     kl = (log_r.exp() - log_r - 1).clamp(max=10)
     loss = surrogate + settings.kl_coef * kl - settings.entropy_coef * student.entropy
 

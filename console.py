@@ -50,12 +50,13 @@ def success_line(evaluation: Record) -> str:
     wins, count = sum(task["won"] for task in evaluation["tasks"]), len(evaluation["tasks"])
     low, high = wilson_interval(wins, count)
     line = f"{wins / count:.1%} ({wins} of {count}; 95% interval {low:.1%} to {high:.1%})"
-    return line if (score := mean_score(evaluation)) is None else f"{line}, score {score:.3f}"
+    score = mean_score(task.get("score") for task in evaluation["tasks"])
+    return line if score is None else f"{line}, score {score:.3f}"
 
 
-def mean_score(evaluation: Record) -> float | None:
+def mean_score(each: Iterable[float | None]) -> float | None:
     """Of partial credit, if the environment gives any."""
-    scores = [task.get("score") for task in evaluation["tasks"]]
+    scores = list(each)
     return None if set(scores) == {None} else statistics.fmean(score or 0 for score in scores)
 
 

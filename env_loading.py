@@ -1,6 +1,7 @@
 """Build the environment that the settings name. A user's own is checked against the interface."""
 
 import copy
+import hashlib
 import importlib.machinery
 import importlib.util
 import inspect
@@ -12,6 +13,8 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from envs import AlfWorld, Env, Observation, PythonTool, Reference, SearchQA, Task, WebShop
@@ -40,15 +43,7 @@ def _own_class(name: str) -> type[Env]:
     path = user_path(file).resolve()
     if not path.is_file():
         raise InputError(f"--env: there is no file {path}.")
-    loader = importlib.machinery.SourceFileLoader(f"_own_env_{path.stem}", str(path))
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
-    module.__file__, sys.modules[loader.name] = str(path), module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for the modules beside it
-    try:
-        loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"--env: importing {path} {_raised(error, str(path))}.") from error
+    module = import_file(path)
     found = getattr(module, class_name, None)
     if not (isinstance(found, type) and issubclass(found, Env)):
         raise InputError(f"--env: {path} has no class {class_name} that derives from envs.Env.")
@@ -56,6 +51,25 @@ def _own_class(name: str) -> type[Env]:
         if getattr(found, method) is getattr(Env, method):
             raise InputError(f"{class_name}.{method}() is missing. See docs/your-environment.md.")
     return found
+
+
+def import_file(path: Path) -> ModuleType:
+    """Runs a user's file as a module of its own, which can import the modules beside it."""
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    unique = hashlib.sha256(bytes(path) + source).hexdigest()[:8]
+    loader = importlib.machinery.SourceFileLoader(f"_own_{unique}", str(path))
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
+    module.__file__, sys.modules[loader.name] = str(path), module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:  # from the source itself: a cached .pyc would land in a run folder, and can be stale
+        exec(loader.source_to_code(source, str(path)), vars(module))
+    except Exception as error:
+        raise InputError(f"importing {path} {_raised(error, str(path))}.") from error
+    return module
 
 
 def _raised(error: Exception, file: str) -> str:

@@ -211,13 +211,13 @@ class WebShop(Env):
         self._visit.act(action)
         return self._observe()
 
-    def reference_path(self, task: Task) -> list[str] | None:
+    def reference_path(self, task: Task) -> list[str]:
         return self._shop.reference_path(self._goals[task.id])
 
     def reference(self, task: Task) -> Reference | None:
         goal = self._goals[task.id]
         target = {"asin": goal.asin, "options": self._shop.target_options(goal)}
-        return Reference(self._shop.reference_path(goal), target=target)
+        return Reference(self.reference_path(task), target=target)
 
     def skills(self, task: Task) -> str:
         return webshop_skills.skill_text(task.text)

@@ -28,7 +28,7 @@ import parallel
 import tracking
 from common import Credits, Episode, Metrics, MicroBatch, Policy
 from env_loading import make_env
-from envs import Task
+from envs import Env, Task
 from runfolder import RunFolder, episode_record, weights_fingerprint
 from settings import AnySettings, Settings, parse_settings
 from worlds import InputError
@@ -283,7 +283,7 @@ class Run:
     def _evaluate(self) -> Metrics:
         settings, started = self.settings, time.perf_counter()
         reseed(settings, "evaluation")
-        episodes = common.evaluate(self.policy, self.env, self._eval_tasks, settings)
+        episodes = play_once(self.policy, self.env, self._eval_tasks, settings)
         evaluation = {
             "update": self._update,
             "split": settings.eval_split,
@@ -300,7 +300,7 @@ class Run:
         by_type = console.success_by_type(evaluation)
         metrics |= {f"eval/success/{name}": success for name, success in by_type.items()}
         metrics["eval/mean_of_types"] = statistics.fmean(by_type.values())
-        if (score := console.mean_score(evaluation)) is not None:
+        if (score := console.mean_score(e.turns[-1].outcome.score for e in episodes)) is not None:
             metrics["eval/score"] = score
         return metrics | {"time/eval": time.perf_counter() - started}
 
@@ -320,6 +320,14 @@ class Run:
                 f"Warning: for {self._tied_updates} updates, every group's episodes have tied in "
                 f"reward, which gives GRPO nothing to learn from. {advice}"
             )
+
+
+def play_once(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -> list[Episode]:
+    """An evaluation's episodes: every task exactly once."""
+    episodes = [Episode(task, group) for group, task in enumerate(tasks)]
+    return parallel.spread(
+        lambda mine: common.play(policy, env, mine, settings.eval_temperature, settings), episodes
+    )
 
 
 def reseed(settings: Settings, purpose: str) -> None:

@@ -164,3 +164,10 @@ def python_footprints(task: str, start: str, steps: Steps) -> list[Footprint]:
             variables, values = variables | bound, values | new
         footprints.append(footprint)
     return footprints
+
+
+OTHER_ENVS = {
+    "webshop": webshop_footprints,
+    "searchqa": search_footprints,
+    "python": python_footprints,
+}

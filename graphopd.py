@@ -2,11 +2,11 @@
 
 Lin et al., "GraphOPD: Graph-Augmented On-Policy Distillation for LLM Agents", arXiv 2610.08959.
 
-Read from the world's replies which turns enabled which later ones, and walk that graph at random:
-where the walker spends its time is each turn's structural credit. Blend the credit with how far
-student and teacher disagree on the turn, and squash the blend into a soft mask. The mask weights a
-KL to the teacher, which is added to GRPO's loss. The teacher is a snapshot of the policy that
-sampled the batch: it knows nothing new, and acts as a brake on the turns that matter most.
+Read from the observations which turns enabled which later ones, and walk that graph at random:
+where the walker spends its time is each turn's graph credit, or *structure*. Blend that with the
+turn's *divergence* between student and teacher, and squash the blend into a soft mask. The mask
+weights a KL to the teacher, which is added to GRPO's loss. The teacher is a snapshot of the policy
+that sampled the batch: it knows nothing new, and acts as a brake on the turns that matter most.
 
     python graphopd.py --env alfworld
 
@@ -38,26 +38,13 @@ import experiment
 import memory
 from common import Credits, Episode, Metrics, MicroBatch, MiniBatch, Policy, Score, Scores
 from experiment import State
-from footprints import (
-    Footprint,
-    python_footprints,
-    search_footprints,
-    webshop_footprints,
-    word_footprints,
-)
+from footprints import OTHER_ENVS, Footprint, word_footprints
 from settings import Settings as SharedSettings
 
-Ablation = Literal[
-    "none",
-    "divergence_only",  # structure_weight = 0
-    "structure_only",  # structure_weight = 1
-    "shuffled",  # the same mask, on the wrong turns
-    "uniform",  # every turn alike
-    "topk_kl",  # only the mask_turns turns of largest divergence
-    "random_k",  # only mask_turns turns drawn at random
-    "hard",  # only the turns of above-average aptitude
-    "gepo_style",  # no distillation; the structural mask scales GRPO's advantages
-]
+Ablation = Literal[  # the controls; see `alpha`, `ablate` and `credit`
+    "none", "divergence_only", "structure_only", "shuffled", "uniform", "topk_kl", "random_k",
+    "hard", "gepo_style",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -68,7 +55,7 @@ class Settings(SharedSettings):
     # snapshot: the weights that sampled the batch. privileged (ours): the live ones, with skills
     teacher: Literal["snapshot", "privileged"] = "snapshot"
     kl_estimator: Literal["auto", "k3", "k1", "exact"] = "auto"  # auto: k3; exact if privileged
-    structure_weight: float = 0.7  # α, structural credit's share of the aptitude
+    structure_weight: float = 0.7  # α, the graph credit's share of the aptitude
     damping: float = 0.85  # the chance that the walker follows an edge
     order_weight: float = 0.2  # weight of an edge from one kept turn to the next
     backtrack_weight: float = 2.0  # weight of an edge from a detour to where the task resumed
@@ -99,17 +86,22 @@ class Settings(SharedSettings):
         return default if self.kl_estimator == "auto" else self.kl_estimator
 
     @property
+    def alpha(self) -> float:
+        fixed = {"divergence_only": 0.0, "structure_only": 1.0, "gepo_style": 1.0}
+        return fixed.get(self.ablation, self.structure_weight)
+
+    @property
     def distils(self) -> bool:
         return self.distill_coef > 0 and self.ablation != "gepo_style"
 
 
 # 1. Footprints: the state that each turn read and wrote, found by rule from text alone [paper].
-# A Footprint has two sets of keys, `reads` and `writes`, and a flag `goal` for a turn that acts on
-# the task itself. Opening a fridge reads "agent|at" and writes "fridge 1|open"; taking an egg from
-# it then reads that key. The other environments' rules are in footprints.py.
+# A Footprint has two sets of "entity|attribute" keys, `reads` and `writes`, and a flag `goal` for a
+# turn that acts on the task itself. Opening a fridge reads "agent|at" and writes "fridge 1|open";
+# taking an egg from it then reads that key. The other environments' rules are in footprints.py.
 
-OBJECT, PLACE = r"(?P<o>[a-z]+ \d+)", r"(?P<r>[a-z]+ \d+)"
-ALFWORLD_RULES = [  # (the reply, which shows that the action worked; reads; writes)
+OBJECT, PLACE = r"(?P<o>[a-z]+ \d+)", r"(?P<r>[a-z]+ \d+)"  # {r}: a receptacle, or the knife
+ALFWORLD_RULES = [  # (the observation, which shows that the action worked; reads; writes)
     ("you arrive at", [], ["agent|at"]),
     (f"you open the {PLACE}", ["agent|at"], ["{r}|open"]),
     (f"you close the {PLACE}", ["agent|at", "{r}|open"], ["{r}|open"]),
@@ -130,32 +122,27 @@ ALFWORLD_RULES = [  # (the reply, which shows that the action worked; reads; wri
 
 
 def alfworld_footprints(task: str, start: str, steps: Sequence[tuple[str, str]]) -> list[Footprint]:
-    """`start` is the first observation; `steps` holds each turn's action and the world's reply."""
+    """`steps` holds each turn's action and what it led to. Only other environments need `start`."""
     task_words = set(re.findall("[a-z]+", task.lower()))
     seen: set[str] = set()
     footprints = []
-    for reply in (reply.lower() for _, reply in steps):
+    for outcome in (text.lower() for _, text in steps):
         footprint = Footprint()
         for pattern, reads, writes in ALFWORLD_RULES:
-            if match := re.search(pattern, reply):
+            if match := re.search(pattern, outcome):
                 names = match.groupdict()
                 footprint.reads = {key.format(**names) for key in reads}
                 footprint.writes = {key.format(**names) for key in writes}
                 footprint.goal = "o" in names and names["o"].split()[0] in task_words
                 break
-        in_view = set(re.findall(OBJECT, reply.partition("you see")[2]))
+        in_view = set(re.findall(OBJECT, outcome.partition("you see")[2]))
         footprint.writes |= {f"{name}|seen" for name in in_view - seen}
         seen |= in_view
         footprints.append(footprint)
     return footprints
 
 
-FOOTPRINTS = {
-    "alfworld": alfworld_footprints,
-    "webshop": webshop_footprints,
-    "searchqa": search_footprints,
-    "python": python_footprints,
-}
+FOOTPRINTS = {"alfworld": alfworld_footprints} | OTHER_ENVS
 
 
 def footprints_of(episode: Episode, env: str) -> list[Footprint]:
@@ -212,7 +199,7 @@ def build_graph(footprints: list[Footprint], settings: Settings) -> list[Edge]:
     return edges
 
 
-# 3. Structural credit: where a damped random walk on the graph spends its time [paper].
+# 3. Graph credit: where a damped random walk on the graph spends its time [paper].
 
 
 def stationary_distribution(n: int, edges: Iterable[Edge], damping: float) -> np.ndarray:
@@ -246,11 +233,9 @@ def standardise(x: np.ndarray, floor: float) -> np.ndarray:
 
 def aptitude(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
     """A blend of two z-scores. The logarithm stops one hub from flattening the rest."""
-    fixed = {"divergence_only": 0.0, "structure_only": 1.0, "gepo_style": 1.0}
-    alpha = fixed.get(settings.ablation, settings.structure_weight)
     z_structure = standardise(np.log(structure), settings.std_floor)
     z_divergence = standardise(divergence, settings.std_floor)
-    return alpha * z_structure + (1 - alpha) * z_divergence
+    return settings.alpha * z_structure + (1 - settings.alpha) * z_divergence
 
 
 def mask(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
@@ -260,16 +245,16 @@ def mask(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> n
 
 
 def ablate(soft: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
-    """The controls. The method itself keeps the soft mask."""
+    """The method itself keeps the soft mask, and so do the controls that only set α."""
     n = len(soft)
     match settings.ablation:
         case "uniform":
             return np.ones(n)
-        case "hard":
+        case "hard":  # only the turns of above-average aptitude
             return (soft > 0.5).astype(float) if (soft > 0.5).any() else np.ones(n)
-        case "shuffled":
+        case "shuffled":  # the same mask, on the wrong turns
             return soft[torch.randperm(n).numpy()]
-        case "topk_kl" | "random_k":
+        case "topk_kl" | "random_k":  # only k turns: those of largest divergence, or any
             order = torch.randperm(n).tolist()  # also breaks ties in the stable sort
             if settings.ablation == "topk_kl":
                 order.sort(key=lambda turn: -divergence[turn])
@@ -280,13 +265,13 @@ def ablate(soft: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.n
 def credit(
     batch: list[Episode], score: Score, settings: Settings, state: State
 ) -> tuple[Credits, State]:
-    """Once per update: GRPO's advantages, with each turn's structural credit as its importance."""
+    """Once per update: GRPO's advantages, with each turn's graph credit as its importance."""
     advantages = common.group_advantages(batch, settings)
     credits = {}
     for episode in batch:
         structure = structural_credit(episode, settings)
         scales = np.ones(len(structure))
-        if settings.ablation == "gepo_style" and episode.turns:
+        if settings.ablation == "gepo_style" and episode.turns:  # the mask scales the advantages
             m = mask(structure, np.zeros(len(structure)), settings)
             scales = m / m.mean()
         for turn, importance, scale in zip(episode.turns, structure, scales, strict=True):
@@ -309,7 +294,7 @@ def assign_masks(
     student = score(turns) if has_moved else teacher  # else 0 exactly, not rounding noise
     if settings.teacher == "privileged":
         teacher = score(turns, [credits[turn].privileged for turn in turns])
-    gaps = {turn: s - t for turn, s, t in zip(turns, student, teacher, strict=True)}
+    gaps = {turn: t - s for turn, s, t in zip(turns, student, teacher, strict=True)}
 
     episodes = [[turn for turn in e.turns if turn in gaps] for e in minibatch.episodes]
     episodes = [episode for episode in episodes if episode]
@@ -335,11 +320,10 @@ def exact_kl(student: Scores, teacher: Scores, vocabulary: int) -> Tensor:
 
 def sampled_kl(student: Tensor, teacher: Tensor, estimator: str) -> Tensor:
     """[N] estimates of the same, from the log-probabilities of the sampled tokens alone."""
-    gap = student - teacher
     if estimator == "k1":  # even at student = teacher it has a gradient: it imitates the episode
-        return -gap
-    gap = gap.clamp(-10, 10)
-    return gap.expm1() - gap  # k3: never negative, and unbiased, as the teacher sampled the tokens
+        return teacher - student
+    log_r = (student - teacher).clamp(-10, 10)
+    return log_r.expm1() - log_r  # k3: never negative, and unbiased, as the teacher did sample
 
 
 def extra_loss(

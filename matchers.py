@@ -21,7 +21,7 @@ class Match:
     shown_path: list[str] | None = None  # if the teacher may not see all of it
 
 
-def normalise(text: str) -> str:
+def plain_text(text: str) -> str:
     return " ".join(text.lower().split())
 
 
@@ -31,30 +31,30 @@ def accepted(seen: Sequence[Observation], actions: Sequence[str]) -> list[tuple[
     return [
         (action, reply)
         for before, action, reply in zip(seen, actions, seen[1:], strict=False)
-        if "nothing happens" not in normalise(reply.text) and on_offer(action, before)
+        if "nothing happens" not in plain_text(reply.text) and on_offer(action, before)
     ]
 
 
 def on_offer(action: str, now: Observation) -> bool:
-    return not now.admissible or normalise(action) in map(normalise, now.admissible)
+    return not now.admissible or plain_text(action) in map(plain_text, now.admissible)
 
 
 def match_webshop(reference: Reference, seen: list[Observation], actions: list[str]) -> Match:
     """The signature is the shop's own state. The query and the page number play no part."""
-    state, offered = seen[-1].state, set(map(normalise, seen[-1].admissible))
+    state, offered = seen[-1].state, set(map(plain_text, seen[-1].admissible))
     asin, page = reference.target["asin"], state["page_type"]
     if page == "search_home" and "search[<your query>]" in offered:  # many queries would do
         return Match(0, [], f"the search page; one query that works is {reference.actions[0]}")
-    if page == "search_results" and normalise(f"click[{asin}]") in offered:
+    if page == "search_results" and plain_text(f"click[{asin}]") in offered:
         return Match(1, [f"click[{asin}]"], f"the results list {asin}")
 
     wanted, chosen = (
-        sorted((normalise(name), normalise(value)) for name, value in source["options"].items())
+        sorted((plain_text(name), plain_text(value)) for name, value in source["options"].items())
         for source in (reference.target, state)
     )
     left = [value for name, value in wanted if (name, value) not in chosen]
     candidates = [f"click[{name}]" for name in dict.fromkeys(left or ["buy now"])]
-    on_target = page == "item_page" and normalise(state["asin"]) == normalise(asin)
+    on_target = page == "item_page" and plain_text(state["asin"]) == plain_text(asin)
     if not (on_target and {*chosen} <= {*wanted} and {*candidates} <= offered):
         return Match()
     done, to_do = ", ".join(value for _, value in chosen), ", ".join(left)
@@ -90,10 +90,10 @@ def match_history(reference: Reference, seen: list[Observation], actions: list[s
     sees what the path saw there. Progress that was later undone goes unnoticed."""
     path, done, reached = reference.actions, accepted(seen, actions), 0
     for action, _ in done:
-        if reached < len(path) - 1 and normalise(action) == normalise(path[reached]):
+        if reached < len(path) - 1 and plain_text(action) == plain_text(path[reached]):
             reached += 1
-    latest = normalise((done[-1][1] if done else seen[0]).text)
+    latest = plain_text((done[-1][1] if done else seen[0]).text)
     for k in reversed(range(reached + 1)):
-        if normalise(reference.observations[k].text) == latest and on_offer(path[k], seen[-1]):
+        if plain_text(reference.observations[k].text) == latest and on_offer(path[k], seen[-1]):
             return Match(k, [path[k]], f"done = {' -> '.join(path[:k]) or 'none'}")
     return Match()

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from loading import logits_of, uses_bfloat16
 from settings import Settings
+from worlds import InputError
 
 Rows = list[list[int]]
 
@@ -38,6 +39,9 @@ def generate(
 def hidden_states(model: Any, prompts: Rows, replies: Rows, settings: Settings) -> Tensor:
     """[N, width]: for each reply token, the last layer's state at the position that predicts it.
     Prompts are padded on the left and replies on the right, so all replies start in one column."""
+    length = max(len(prompt) + len(reply) for prompt, reply in zip(prompts, replies, strict=True))
+    if length > getattr(model.config, "max_position_embeddings", length):  # only a teacher's can
+        raise InputError(f"a teacher cannot read {length} tokens. Lower --max-prompt-tokens.")
     prompt_ids, in_prompt = _pad(prompts, "left", model.device)
     reply_ids, in_reply = _pad(replies, "right", model.device)
     # Position i predicts token i + 1, so the last token need not be fed.

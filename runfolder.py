@@ -37,6 +37,11 @@ _MAY_CHANGE_ON_RESUME = {
 _held: list[filelock.BaseFileLock] = []  # a process works on one run at a time
 
 
+def require_empty(folder: Path) -> None:
+    if folder.is_file() or any(folder.glob("[!.]*")):
+        raise InputError(f"{folder} is not an empty folder. Choose another --out.")
+
+
 def _writes(method: Callable[..., None]) -> Callable[..., None]:
     """Only the first process writes, and a full disk ends in one message."""
 
@@ -78,8 +83,7 @@ class RunFolder:
     def _check_empty(self) -> None:
         if (self.path / "config.json").exists():
             raise InputError(f"{self.path} already holds a run. Add --resume, or change --out.")
-        if self.path.is_file() or any(self.path.glob("[!.]*")):
-            raise InputError(f"{self.path} is not an empty folder. Choose another --out.")
+        require_empty(self.path)
 
     @_writes
     def _lock(self) -> None:

@@ -39,7 +39,7 @@ import experiment
 from common import Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores, Turn
 from envs import Observation, Reference
 from experiment import State
-from matchers import Match, accepted, match_history, match_search, match_webshop, normalise
+from matchers import Match, accepted, match_history, match_search, match_webshop, plain_text
 from settings import Settings as SharedSettings
 
 
@@ -83,7 +83,7 @@ class Signature:
 def signature(actions: Sequence[str], start: str, tracked: set[str] | None = None) -> Signature:
     """Places and properties are kept only for `tracked` objects or, without any, for all."""
     state = Signature(start)
-    for action in map(normalise, actions):  # in lower case, with single spaces
+    for action in map(plain_text, actions):  # in lower case, with single spaces
         if found := re.fullmatch("go to (.+)", action):
             state.location = found[1]
         elif found := re.fullmatch("take (.+?) from .+", action):
@@ -106,7 +106,7 @@ def signature(actions: Sequence[str], start: str, tracked: set[str] | None = Non
 
 # 2. The matchers: the furthest position on the path that the student's state fits. They run before
 # a turn's action, so neither that action nor the reward plays a part. `seen` holds the first
-# observation and the reply to each of `actions`. A Match has that `position` (None if none fits),
+# observation and one after each of `actions`. A Match has that `position` (None if none fits),
 # the `candidates` that would go on from there, and the student's `state` in a line of text.
 # The other environments' matchers are in matchers.py.
 
@@ -124,26 +124,27 @@ def agreement(student: Signature, reference: Signature) -> dict[str, bool]:
 
 def match_alfworld(reference: Reference, seen: list[Observation], actions: list[str]) -> Match:
     path = reference.actions
-    done = accepted(seen, actions)  # (action, reply), without those that the world rejected
+    done = accepted(seen, actions)  # (action, outcome), without those that the world rejected
     whole = signature(path, MIDDLE)
     tracked = {*whole.places, *(thing for _, thing in whole.properties)}
-    latest = normalise((done[-1][1] if done else seen[0]).text)
-    # The authors' rule: until its first `go to`, the student is where the latest reply says.
+    latest = plain_text((done[-1][1] if done else seen[0]).text)
+    # The authors' rule: before any `go to`, the student is in the MIDDLE only if the latest
+    # observation says so, and the path only at position 0. Otherwise the location is "unknown".
     start = MIDDLE if MIDDLE in latest else "unknown"
     state = signature([action for action, _ in done], start, tracked)
 
-    spelling = {normalise(action): action for action in seen[-1].admissible}
+    spelling = {plain_text(action): action for action in seen[-1].admissible}
     fits = {  # only the positions whose action can be taken now
         position: agreement(state, signature(path[:position], "unknown" if position else MIDDLE))
         for position, action in enumerate(path)
-        if normalise(action) in spelling
+        if plain_text(action) in spelling
     }
     if not fits:
         return Match(agreement={})
     closest = max(fits, key=lambda position: (sum(fits[position].values()), position))
     if not all(fits[closest].values()):
         return Match(agreement=fits[closest])
-    return Match(closest, [spelling[normalise(path[closest])]], state_line(state), fits[closest])
+    return Match(closest, [spelling[plain_text(path[closest])]], state_line(state), fits[closest])
 
 
 def state_line(state: Signature) -> str:
@@ -170,9 +171,9 @@ def reference_for(episode: Episode, batch: list[Episode]) -> Reference | None:
     if episode.reference or not wins:
         return episode.reference
     seen, actions = history_of(min(wins, key=lambda win: len(win.turns)))
-    done = [(action, reply) for action, reply in accepted(seen, actions) if action]
-    replies = [seen[0], *(reply for _, reply in done)]
-    return Reference([action for action, _ in done], replies) if done else None
+    done = [(action, outcome) for action, outcome in accepted(seen, actions) if action]
+    observations = [seen[0], *(outcome for _, outcome in done)]
+    return Reference([action for action, _ in done], observations) if done else None
 
 
 # 3. Routing, and what the teacher is told.
@@ -190,7 +191,7 @@ def route(matches: dict[Turn, Match], routing: str) -> list[Turn]:
 
 
 def teacher_block(reference: Reference, match: Match, context: str) -> str:
-    """An unmatched turn always gets the plain block: the whole path, and a caution."""
+    """Every block has the path and a caution. A match adds the state and the next action."""
     path = " -> ".join(match.shown_path or reference.actions)
     lines = ["[Privileged information]", "A path that solves this task:", path]
     if match.state and context in ("full", "no_candidate"):
@@ -239,7 +240,7 @@ def routing_diagnostics(turn: Turn, number: int, match: Match, has_path: bool) -
     if number > 0:  # a first turn matches trivially
         noted["matched_later"] = matched
     if match.candidates:
-        noted["took_candidate"] = normalise(turn.action) in map(normalise, match.candidates)
+        noted["took_candidate"] = plain_text(turn.action) in map(plain_text, match.candidates)
     return {name: float(value) for name, value in noted.items()}
 
 

@@ -209,6 +209,7 @@ def credit(
     taught, informative = np.array([bool(gap.any()) for gap in gaps]), squares > 0
     both = taught & informative
     # 6. Hindsight credit: the mean gap, centred in the same anchors and scaled to match.
+    # Untaught turns count as 0 in that mean, so a negative gap can give a positive credit.
     centred_gap = common.normalise(mean_gap, anchors, divide=False)
     scale = hindsight_scale(outcome, centred_gap, taught)
     hindsight = scale * centred_gap

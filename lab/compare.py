@@ -7,9 +7,10 @@ from dataclasses import asdict
 
 import console
 from lab import comparison, jobs
-from lab.files import make_folder, require_empty
+from lab.files import make_folder
 from lab.jobs import Arm, Job
 from lab.scripts import load_script, script_path, split_command
+from runfolder import require_empty
 from settings import Settings, flag, parse_settings
 from worlds import InputError, user_path
 

@@ -143,7 +143,7 @@ def _plot(rows: list[Row], heading: str) -> Figure:
         over_time.fill_between(
             row["updates"], curves.min(0), curves.max(0), color=colour, alpha=0.07
         )
-        mean, low, high = (100 * x for x in row.get("difference", dict.fromkeys("abc", 0)).values())
+        mean, low, high = (100 * x for x in row["difference"].values()) if number else (0, 0, 0)
         against.errorbar(mean, number, xerr=[[mean - low], [high - mean]], fmt="o", color=colour)
     over_time.set(xlabel="update", ylabel="success, %: the seeds' mean and range")
     over_time.xaxis.get_major_locator().set_params(integer=True)

@@ -1,7 +1,6 @@
 """Evaluate any model on any environment and split, without training it."""
 
 import json
-import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, make_dataclass, replace
 from typing import Annotated, Any
@@ -9,14 +8,14 @@ from typing import Annotated, Any
 import tyro
 from tqdm import trange
 
-import common
 import console
 import loading
 from common import Episode, Policy
 from env_loading import make_env
-from experiment import evaluation_subset, reseed
-from lab.files import make_folder, require_empty, write_text
+from experiment import evaluation_subset, play_once, reseed
+from lab.files import make_folder, write_text
 from lab.intervals import success_over_tasks
+from runfolder import require_empty
 from settings import Settings, parse_settings
 from worlds import user_path
 
@@ -70,7 +69,7 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
     )
     reseed(settings, "evaluation")  # as in a run
     plays = [
-        common.evaluate(policy, env, tasks, settings)
+        play_once(policy, env, tasks, settings)
         for _ in trange(settings.repeats, disable=None, leave=False)
     ]
     result = _summary(plays) | {
@@ -95,10 +94,8 @@ def _summary(plays: list[list[Episode]]) -> dict[str, Any]:
     summary = {"success": average.mean, "interval": average[1:], "tasks": len(won[0])}
     summary |= {"episodes": len(won) * len(won[0])}
     summary |= {"pass_at_k": passed.mean, "pass_at_k_interval": passed[1:]}
-    scores = [episode.turns[-1].outcome.score for play in plays for episode in play]
-    if set(scores) != {None}:
-        summary["score"] = statistics.fmean(score or 0 for score in scores)
-    return summary
+    score = console.mean_score(e.turns[-1].outcome.score for play in plays for e in play)
+    return summary if score is None else summary | {"score": score}
 
 
 def _transcript(episode: Episode, play: int) -> dict[str, Any]:

@@ -5,11 +5,6 @@ from pathlib import Path
 from worlds import InputError, user_path
 
 
-def require_empty(folder: Path) -> None:
-    if folder.is_file() or any(folder.glob("[!.]*")):
-        raise InputError(f"{folder} is not an empty folder. Choose another --out.")
-
-
 def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -28,7 +23,8 @@ def write_text(path: Path, text: str) -> None:
     """An older file stays until this one is whole."""
     partial = path.with_name(f".{path.name}.new")
     try:
-        partial.write_text(text, encoding="utf-8")
+        # A task's text may hold half a surrogate pair, which UTF-8 cannot encode.
+        partial.write_text(text, encoding="utf-8", errors="replace")
         partial.replace(path)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error}.") from error
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose another --out.") from error

@@ -11,7 +11,7 @@ import torch
 import common
 import memory
 from common import Credits, Episode, Policy
-from envs import Env
+from envs import Env, Task
 from experiment import State, training_tasks
 from lab.scripts import Rule
 
@@ -35,12 +35,15 @@ def opinions(
     """
     shown = {episode.task for episode in batch}
 
+    @cache
+    def other_tasks() -> list[Task]:
+        tasks = env.tasks("train")
+        return [task for task in tasks if task not in shown] or tasks
+
     @cache  # played only if a script needs them, and then once for all
     def warm_batch(number: int) -> list[Episode]:
-        tasks = env.tasks("train")
-        others = [task for task in tasks if task not in shown] or tasks
         torch.manual_seed(number)
-        chosen = training_tasks(others, number, policy.settings)
+        chosen = training_tasks(other_tasks(), number, policy.settings)
         return common.roll_out(policy, env, chosen, policy.settings)
 
     def opinion(script: ModuleType, settings: Any) -> Credits:
@@ -57,8 +60,11 @@ def opinions(
                 if not fusion_is_off(credits):
                     break
         if hasattr(script, "assign_masks") and settings.distils:
-            learnt = warm_batch(1) if held_out else batch
-            moved = after_scratch_update(policy, learnt, credit(learnt, state)[0], settings)
+            learnt, its_credits = batch, credits
+            if held_out:
+                learnt = warm_batch(1)
+                its_credits, _ = credit(learnt, state)
+            moved = after_scratch_update(policy, learnt, its_credits, settings)
             for minibatch in common.minibatches(batch, settings):
                 script.assign_masks(minibatch, credits, moved.score, True, settings)
         return credits

@@ -1,11 +1,10 @@
 """One HTML page for one or more runs: curves, diagnostics and the credit viewer."""
 
-from pathlib import Path
 from types import ModuleType
 
 import console
 from lab import columns, curves, page, viewer
-from lab.files import output_file
+from lab.files import output_file, write_text
 from lab.opinions import WARM_BATCHES
 from lab.saved_run import SavedRun
 from lab.scripts import BUILT_IN, load_script, script_path
@@ -47,16 +46,9 @@ def report(
     if shown and not own_only:
         shown += columns.computed(first, shown, _load(scripts), update, warm_batches, device)
     views = viewer.episode_views(shown, first.tokenizer(), episodes) if shown else []
-    _write(path, page.render(histories, views, update))
+    write_text(path, page.render(histories, views, update))
     console.say(f"Wrote {path}")
 
 
 def _load(scripts: tuple[str, ...]) -> dict[str, ModuleType]:
     return {script_path(name).stem: load_script(name) for name in scripts}
-
-
-def _write(path: Path, text: str) -> None:
-    try:  # a task's text may hold half a surrogate pair, which UTF-8 cannot encode
-        path.write_text(text, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Choose an --out.") from error

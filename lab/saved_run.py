@@ -126,7 +126,7 @@ def _turn_and_credit(record: Record) -> tuple[Turn, Credit]:
     said = {name: record[name] for name in ("reply_ids", "reply", "action", "valid")}
     turn = Turn(saw, Prompt(**record["prompt"]), outcome=outcome, **said)
     # The reference's are not logged. In update 1 they are the same.
-    turn.logprobs = turn.reference_logprobs = torch.tensor(record["logprobs"])
+    turn.logprobs = turn.start_logprobs = torch.tensor(record["logprobs"])
     teacher = record["teacher_logprobs"]
     return turn, Credit(
         torch.tensor(record["advantages"]),

@@ -1,15 +1,12 @@
 """Import a method's script, ours or a user's edited copy."""
 
-import hashlib
 import importlib
-import importlib.machinery
-import importlib.util
 import shlex
-import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from env_loading import import_file
 from settings import Settings
 from worlds import InputError, user_path
 
@@ -37,16 +34,7 @@ def load_script(name: str) -> ModuleType:
     path = script_path(name)
     if path.stem in BUILT_IN and path == _shipped(path.stem):
         return importlib.import_module(path.stem)
-    unique = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]
-    loader = importlib.machinery.SourceFileLoader(f"_script_{unique}", str(path))
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
-    module.__file__, sys.modules[loader.name] = str(path), module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for the modules beside it
-    try:  # from the source itself: a cached .pyc would land in a run folder, and can be stale
-        exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
-    except Exception as error:
-        raise InputError(f"importing {path} raised {type(error).__name__}: {error}") from error
+    module = import_file(path)
     settings = getattr(module, "Settings", None)
     has_settings = isinstance(settings, type) and issubclass(settings, Settings)
     if not (has_settings and hasattr(module, "credit") and hasattr(module, "main")):

@@ -17,9 +17,10 @@ from chat import Chat
 from common import Policy, Turn, split_by_length
 from envs import Env
 from lab.demonstrations import Demonstrator, Example
-from lab.files import make_folder, require_empty
+from lab.files import make_folder
 from lab.muon import Muon
 from lab.tokenizer import any_of, build_tokenizer
+from runfolder import require_empty
 from settings import TINY_MARK, Settings, make_settings
 from worlds import InputError, user_path
 

@@ -123,7 +123,7 @@ def sample_batch(policy, env=None):
     for number, turn in enumerate(common.turns_of(batch)):
         cut = slice(len(turn.reply_ids) - number % 3 or 1)
         turn.reply_ids, turn.logprobs = turn.reply_ids[cut], turn.logprobs[cut]
-        turn.reference_logprobs = turn.reference_logprobs[cut]
+        turn.start_logprobs = turn.start_logprobs[cut]
     return batch
 
 
@@ -175,7 +175,7 @@ def batch_from_rows(rows):
             valid=row["valid"],
             reply=row.get("response", ""),
         )
-        turn.reference_logprobs = torch.tensor(row.get("logp_ref", row["logp_old"]))
+        turn.start_logprobs = torch.tensor(row.get("logp_ref", row["logp_old"]))
         key = row["task"], row["traj"]
         episodes.setdefault(key, make_episode([], row["task"])).turns.append(turn)
     return list(episodes.values())

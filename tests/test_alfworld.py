@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-import common
+import experiment
 from benchmarks.twin import compare, expert_then_random, sample_games
 from envs import AlfWorld
 from experiment import evaluation_subset
@@ -113,7 +113,7 @@ def test_episodes_played_side_by_side_equal_those_played_alone(engine):
 
     def transcripts(rollout_batch):
         settings = small(max_turns=12, rollout_batch=rollout_batch)
-        episodes = common.evaluate(policy, env, tasks, settings)
+        episodes = experiment.play_once(policy, env, tasks, settings)
         return [[(t.observation, t.action, t.outcome) for t in e.turns] for e in episodes]
 
     script_replies(policy, wander)
@@ -164,7 +164,7 @@ def test_evaluation_plays_every_real_game_once(real_games, split, count):
         env.tasks(split), make_settings(Settings, data=str(real_games)).eval_tasks
     )
     script_replies(policy, lambda _: act("look"))
-    episodes = common.evaluate(policy, env, tasks, small(max_turns=1, rollout_batch=33))
+    episodes = experiment.play_once(policy, env, tasks, small(max_turns=1, rollout_batch=33))
     assert len({episode.task.id for episode in episodes}) == len(episodes) == count
 
 
@@ -177,7 +177,9 @@ def test_neither_batch_size_nor_directory_order_changes_an_evaluation(tmp_path, 
         tasks = evaluation_subset(env.tasks("valid_seen"), 12)
         settings = small(max_turns=10, rollout_batch=rollout_batch, eval_temperature=0)
         policy.settings = small(max_new_tokens=16)
-        results.append([(e.task.id, e.won) for e in common.evaluate(policy, env, tasks, settings)])
+        results.append(
+            [(e.task.id, e.won) for e in experiment.play_once(policy, env, tasks, settings)]
+        )
     assert results[0] == results[1] == results[2] and len(dict(results[0])) == 12
     assert {won for _, won in results[0]} == {True, False}
 

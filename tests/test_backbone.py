@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import common
+import experiment
 import grpo
 from chat import Prompt
 from envs import AlfWorld, Env, Observation, Task
@@ -90,7 +91,7 @@ def test_scoring_uses_the_temperature_of_sampling(models, architecture):
     for row, turn in zip(sampled_from, common.turns_of(batch), strict=True):
         recorded = row[range(len(turn.reply_ids)), turn.reply_ids]
         assert torch.allclose(turn.logprobs, recorded, atol=1e-4)
-        assert torch.allclose(turn.reference_logprobs, recorded, atol=1e-4)
+        assert torch.allclose(turn.start_logprobs, recorded, atol=1e-4)
 
 
 def test_student_teacher_and_reference_score_the_very_ids_that_were_sampled(models):
@@ -101,7 +102,7 @@ def test_student_teacher_and_reference_score_the_very_ids_that_were_sampled(mode
     turn = common.roll_out(policy, env, env.tasks("validation")[:1], policy.settings)[0].turns[0]
     expected = token_by_token(policy, turn.prompt.ids, spelt)
     student = policy.forward([turn]).logprobs
-    for logprobs in (turn.logprobs, turn.reference_logprobs, student):
+    for logprobs in (turn.logprobs, turn.start_logprobs, student):
         assert torch.allclose(logprobs, expected, atol=1e-4)
     assert turn.reply == "shelf" and policy.tell(turn, "A hint.").reply_ids == spelt
 
@@ -218,7 +219,7 @@ def test_prompts_show_the_last_turns_but_no_reasoning():
     policy, env = load_policy(small(max_turns=4, history=2)), AlfWorld()
     replies = (f"<think>secret</think><action>act {n}</action>" for n in range(4))
     script_replies(policy, lambda _: next(replies))
-    episode = common.evaluate(policy, env, env.tasks("validation")[:1], policy.settings)[0]
+    episode = experiment.play_once(policy, env, env.tasks("validation")[:1], policy.settings)[0]
     last = episode.turns[-1].prompt.situation
     assert [x in last for x in ("act 0", "act 1", "act 2", "secret")] == [False, True, True, False]
 
@@ -303,7 +304,7 @@ def test_looking_around_scores_nothing_and_a_win_on_the_last_turn_counts():
     def play(actions, max_turns):
         replies = iter(actions)
         script_replies(policy, lambda _: act(next(replies)))
-        episode = common.evaluate(policy, env, [task], small(max_turns=max_turns))[0]
+        episode = experiment.play_once(policy, env, [task], small(max_turns=max_turns))[0]
         return episode.won, episode.reward, len(episode.turns)
 
     assert play(["look"] * 60, 60) == (False, 0, 60)
