@@ -27,8 +27,8 @@ SPLITS = ("valid_seen", "valid_unseen")
 def main(
     out: Path,
     data: str = "official",
-    steps: int = 800,
-    updates: int = 40,
+    steps: int = 2000,
+    updates: int = 110,
     seed: int = 0,
     eval_tasks: int = 0,
 ) -> None:
@@ -36,7 +36,7 @@ def main(
     out: the folder for the models and the evaluations.
     data: "official", or the folder that holds json_2.1.1.
     steps: of the warm start.
-    updates: of GiGPO.
+    updates: of GRPO.
     seed: of everything.
     eval_tasks: games per split; 0 plays all.
     """
@@ -52,8 +52,8 @@ def main(
         "updates": updates,
         "resume": resume,
     }
-    training |= {"gigpo": True, "eval_every": 0, "save_every": 1}
-    training |= {"learning_rate": 2e-4, "minibatch_turns": 256}
+    training |= {"tasks_per_update": 16, "group_size": 4, "learning_rate": 2e-4}
+    training |= {"minibatch_turns": 256, "eval_every": 0, "save_every": 1}
     grpo.main(make_settings(grpo.Settings, **chosen, **training))
 
     lines = []

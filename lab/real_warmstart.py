@@ -1,6 +1,7 @@
 """A small model for ALFWorld's official games, from a scripted player that sees only the prompt.
 
-The player knows each task's procedure, but not where things tend to be: it searches at random.
+The player can search a room and carry things. It knows neither where things tend to be nor which
+appliance, if any, a task calls for, so it guesses. RL has those to find out.
 """
 
 import random
@@ -20,9 +21,11 @@ from lab.demonstrations import Example
 from lab.tokenizer import any_of
 from settings import Settings
 
-_APPLIANCES = {"clean": "sinkbasin", "heat": "microwave", "cool": "fridge"}
-_RANDOM_ACTIONS = 0.05  # played, never shown as the answer
-_SEARCH_TURNS_KEPT = 0.3  # they would otherwise be five turns in six
+_APPLIANCES = ("fridge", "microwave", "sinkbasin")
+_TREAT = "(?:clean|heat|cool)"
+_LEAVES_A_KIND = 1 / 3  # the chance of that at each turn: some kitchens have over 20 cabinets
+_SLIPS = 0.08  # played, to teach recovery, but never shown as the answer
+_SEARCH_TURNS_KEPT = 0.3  # they would otherwise drown the rest
 _SAMPLE = 30_000  # turns from which the tokenizer is made
 # Wide heads that turn slowly with position, so that a head can find a word anywhere in the prompt.
 _SHAPE: dict[str, Any] = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
@@ -40,28 +43,41 @@ def decide(
     def first(*patterns: str) -> str:
         return next((x for pattern in patterns for x in offered if re.fullmatch(pattern, x)), "")
 
-    def search() -> str:
-        """A kind of place and then one of that kind, but none of the last few."""
-        places = [x.removeprefix("go to ") for x in offered if x.startswith("go to ")]
-        places = [x for x in places if f"at {x}." not in " ".join(recent)] or places
-        kind = rng.choice(sorted({place.split()[0] for place in places}))
-        return "go to " + rng.choice([place for place in places if place.split()[0] == kind])
-
-    untreated = task.type in _APPLIANCES and not any(f"You {task.type} " in x for x in recent)
+    status, action = "absent", ""
+    treated = any(re.match(f"You {_TREAT} ", x) for x in recent)
+    deliver = first(f"(?:go to|open|move .* to) {target} 1")
     if not first(rf"examine {thing} \d+"):  # offered only for what is held
         if put_down := first("move .*"):
             status, action = "wrong", put_down
         elif take := first(rf"take {thing} \d+ from (?!{target} 1$).*"):  # that one is delivered
             status, action = "here", take
-        else:
-            status, action = "absent", first("open .*") or search()
     elif task.type == "look":
-        status, action = "held", first(f"use {target} .*") or search()
-    elif untreated:
-        status, action = "held", first(f"{task.type} .*", f"go to {_APPLIANCES[task.type]} 1")
+        action = first(f"use {target} .*")
+        status = f"held {target} {'here' if action else 'absent'}"
+    elif task.type in ("clean", "heat", "cool") and recent[-1].startswith("You pick up"):
+        ways = {x: first(f"{_TREAT} .* {x} 1", f"go to {x} 1") for x in _APPLIANCES}
+        guess = rng.choice([*(x for x in ways if ways[x]), "nothing"])
+        status, action = f"held {task.type} {guess}", ways.get(guess, deliver)
+    elif task.type in ("clean", "heat", "cool") and not treated and first(f"{_TREAT} .*"):
+        status, action = "held", first(f"{_TREAT} .*")
     else:
-        status, action = "ready", first(f"(?:go to|open|move .* to) {target} 1")
-    return f"{task.type} {thing} {target} {status}", action or search()
+        status, action = "ready", deliver
+    # Each status or guess directly follows the word that it depends on, which two layers can learn.
+    thought = f"{task.type} {target} {thing} {status}"
+    if action:
+        return thought, action
+    visited = re.findall(r"(?:arrive at|open the|to the|from the) (\w+) (\d+)", " ".join(recent))
+    kind, number = visited[-1] if visited else ("middle", "1")
+    return f"{thought} {kind} {number}", _search(kind, int(number), offered, rng)
+
+
+def _search(kind: str, number: int, offered: Sequence[str], rng: random.Random) -> str:
+    """Round the room in alphabetical order. The prompt is too short to hold the places seen."""
+    onward = [x for x in (f"open {kind} {number}", f"go to {kind} {number + 1}") if x in offered]
+    if onward and rng.random() > _LEAVES_A_KIND:
+        return onward[0]
+    places = sorted(x for x in offered if x.startswith("go to "))
+    return next((x for x in places if kind != "middle" and x.split()[2] > kind), places[0])
 
 
 def examples(env: AlfWorld, rng: random.Random) -> Iterator[Example]:
@@ -72,12 +88,17 @@ def examples(env: AlfWorld, rng: random.Random) -> Iterator[Example]:
         while not now.won and len(history) < Settings.max_turns:
             shown = history[-Settings.history :]
             thought, action = decide(task, [*(x for x, _ in shown), now.text], now.admissible, rng)
-            if not thought.endswith("absent") or rng.random() < _SEARCH_TURNS_KEPT:
+            if "absent" not in thought or rng.random() < _SEARCH_TURNS_KEPT:
                 reply = f"<think> {thought}</think><action>{action}</action>"
                 yield Example(task, shown, now, "", False, reply)
-            action = rng.choice(now.admissible) if rng.random() < _RANDOM_ACTIONS else action
+            if rng.random() < _SLIPS:  # any command, or one that the game may reject
+                action = rng.choice([rng.choice(now.admissible), _renumbered(action, rng)])
             history.append((now.text, action))
             now = env.step(action)
+
+
+def _renumbered(action: str, rng: random.Random) -> str:
+    return re.sub(r"\d+", lambda number: str(int(number[0]) + rng.randint(1, 2)), action, count=1)
 
 
 def _varying(sample: list[Example]) -> str:

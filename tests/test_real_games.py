@@ -19,7 +19,7 @@ def test_the_player_wins_every_type_of_task_from_the_prompt_alone():
         while not seen[-1].won and len(seen) <= 100:
             recent, offered = [x.text for x in seen[-3:]], seen[-1].admissible
             thought, action = real_warmstart.decide(task, recent, offered, rng)
-            assert action in offered and thought.split()[1] in task.text.rstrip(".").split()[2:]
+            assert action in offered and thought.split()[2] in task.text.rstrip(".").split()[2:]
             seen.append(env.step(action))
         won |= {task.type} if seen[-1].won else set()
     assert len(won) == 6
