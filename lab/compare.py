@@ -118,6 +118,8 @@ def _check(arms: list[Arm]) -> None:
 def _differences(arms: list[Arm]) -> list[str]:
     """Every setting in which the arms differ, including those that only some of them have."""
     values = [asdict(arm.settings) for arm in arms]
+    if all(own == values[0] for own in values):
+        return ["The arms have equal settings."]
     lines = ["The arms have equal settings, except:"]
     shared = asdict(Settings())
     for arm, own in zip(arms, values, strict=True):

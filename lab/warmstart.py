@@ -59,7 +59,7 @@ def warmstart(
     save(policy, folder)
     longest = 1 + max(len(policy.chat.encode(example.reply)) for example in sample)
     room = f" --max-new-tokens {longest}" if longest > settings.max_new_tokens else ""
-    print(f"Train it with: python graphopd.py --env {env} --model {folder}{room}")
+    print(f"Train it with: python -m graphopd --env {env} --model {folder}{room}")
 
 
 def imitate(
@@ -68,6 +68,7 @@ def imitate(
     """Raise the probability of the demonstrated replies."""
     policy = Policy(model, tokenizer, make_settings(Settings, learning_rate=2e-3, kl_coef=0))
     schedule = transformers.get_linear_schedule_with_warmup(policy.optimizer, steps // 20, steps)
+    print(f"Imitating for {steps} steps.", flush=True)
     matrices = Muon(model.get_decoder().layers.parameters() if muon else [])
     for step in (bar := trange(steps, disable=None)):
         turns = [_turn(world, policy.chat, x) for x in islice(stream, _TURNS_PER_STEP)]

@@ -121,7 +121,9 @@ def test_the_tutorial_at_tiny_sizes(tmp_path, monkeypatch, capsys):
     assert not smaller and "is_new" in read(run / "report.html")
     turns = [t for e in json.loads(read(run / "audit.json"))["episodes"] for t in e["turns"]]
     assert turns and all(turn["scores"]["novelty"] in (0, 1) for turn in turns)
-    assert re.search(r"\| novelty .*\| (within noise|one seed)", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert re.search(r"\| novelty .*\| (within noise|one seed)", printed)
+    assert "The arms have equal settings.\n" in printed
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
