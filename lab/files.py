@@ -14,7 +14,7 @@ def make_folder(folder: Path) -> None:
 
 def output_file(out: str, default: Path) -> Path:
     path = user_path(out) if out else default
-    if path.is_dir() or not path.parent.is_dir():
+    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
         raise InputError(f"cannot write {path}. Give --out a file in a folder that exists.")
     return path
 

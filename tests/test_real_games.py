@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from envs import AlfWorld
+from envs import AlfWorld, Task
 from lab import real_warmstart, warmstart
 from lab.muon import Muon
 from tests.helpers import write_games
@@ -23,6 +23,31 @@ def test_the_player_wins_every_type_of_task_from_the_prompt_alone():
             seen.append(env.step(action))
         won |= {task.type} if seen[-1].won else set()
     assert len(won) == 6
+
+
+def test_the_player_guesses_every_appliance_whatever_the_task():
+    offered = ["examine mug 1", *(f"go to {x} 1" for x in ("fridge", "microwave", "shelf"))]
+    recent, rng = ["You pick up the mug 1 from the cabinet 1."], random.Random(0)
+    for kind in ("heat", "cool"):
+        task = Task("0", f"{kind} some mug and put it in shelf.", kind)
+        actions = {real_warmstart.decide(task, recent, offered, rng)[1] for _ in range(50)}
+        assert actions == set(offered[1:])
+
+
+@pytest.mark.parametrize(
+    "here, onward",
+    [
+        ("cabinet 1", {"cabinet 2", "desk 1"}),
+        ("cabinet 2", {"desk 1"}),
+        ("desk 1", {"cabinet 1"}),
+    ],
+)
+def test_the_search_goes_round_the_room(here, onward):
+    offered = [f"go to {x}" for x in ("cabinet 1", "cabinet 2", "desk 1") if x != here]
+    task, rng = Task("0", "put a mug in desk.", "place"), random.Random(0)
+    recent = [f"You arrive at {here}.", "Nothing happens."]
+    actions = {real_warmstart.decide(task, recent, offered, rng)[1] for _ in range(50)}
+    assert actions == {f"go to {x}" for x in onward}
 
 
 def test_the_saved_model_is_a_plain_one_that_equals_the_trained_one(tmp_path, monkeypatch):

@@ -331,3 +331,11 @@ def test_in_a_browser(marked, tmp_path):
     assert len(seen["opening"]) == 1 and len(seen["chosen"]) == 4
     assert all(shown == [pick.replace("pick", "episode")] for pick, *shown in seen["chosen"])
     assert seen["misses"] and max(map(abs, seen["misses"])) < 2  # arcs end on their turns' dots
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_only_a_regular_file_is_replaced(runs, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(InputError, match="Give --out a file"):
+        report([str(runs / "grpo")], out=str(pipe))
+    assert pipe.is_fifo()
