@@ -12,7 +12,7 @@ Axes: N reply tokens (several turns', laid end to end), V vocabulary.
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from typing import Any
@@ -122,10 +122,10 @@ class Policy:
     def forward(self, turns: Sequence[Turn]) -> Scores:
         """Score the sampled replies, with gradient."""
         prompts, replies = [t.prompt.ids for t in turns], [t.reply_ids for t in turns]
-        hidden = passes.hidden_states(self.model, prompts, replies, self.settings)  # [N, width]
-        sampled = torch.tensor([token for ids in replies for token in ids], device=hidden.device)
+        # Turns repeat, so only the distinct predictions are made. `copies` spreads them over N.
+        hidden, sampled, copies = passes._predictions(self.model, prompts, replies, self.settings)
 
-        def distribution(rows: slice) -> Tensor:
+        def distribution(rows: slice | Tensor) -> Tensor:
             logits = passes.logits(self.model, hidden[rows], self.settings)  # [rows, V]
             return (logits / self.settings.temperature).log_softmax(dim=-1)
 
@@ -134,8 +134,8 @@ class Policy:
             entropy = -(logprobs.exp() * logprobs).sum(dim=-1, keepdim=True)
             return torch.cat([logprobs.gather(-1, sampled[rows, None]), entropy], dim=-1)
 
-        both = memory.in_chunks(logprob_and_entropy, len(sampled), self.vocabulary)  # [N, 2]
-        return Scores(both[:, 0], both[:, 1], distribution)
+        both = memory.in_chunks(logprob_and_entropy, len(sampled), self.vocabulary)[copies]
+        return Scores(both[:, 0], both[:, 1], lambda rows: distribution(copies[rows]))
 
     def tell(self, turn: Turn, privileged: str, inside: bool = False) -> Turn:
         """The turn as a teacher sees it: the same reply, after a prompt with privileged text.
@@ -154,7 +154,7 @@ class Policy:
 
     def _score(self, turns: list[Turn]) -> list[Tensor]:
         scored: dict[Turn, Tensor] = {}
-        for part in split_by_length(turns, self.settings.micro_batch):
+        for part in _split(turns, self.settings.micro_batch):
             logprobs = self.forward(part).logprobs.cpu().split([len(t.reply_ids) for t in part])
             scored.update(zip(part, map(torch.clone, logprobs), strict=True))
         return [scored[turn] for turn in turns]
@@ -182,7 +182,7 @@ def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
         lambda mine: play(policy, env, mine, settings.temperature, settings), batch
     )
     turns = turns_of(batch)
-    old = policy.score(turns)
+    old = passes._known_logprobs([turn.reply_ids for turn in turns]) or policy.score(turns)
     start = policy.start.score(turns) if policy.start else old
     for turn, logprobs, start_logprobs in zip(turns, old, start, strict=True):
         turn.logprobs, turn.start_logprobs = logprobs, start_logprobs
@@ -302,6 +302,7 @@ class MicroBatch:
     turns: list[Turn]  # what one forward pass holds
     token_count: int  # reply tokens of the whole mini-batch: the divisor of every token mean
     probe: bool  # for the logs only: gradients' sizes are compared on one micro-batch per update
+    idle_count: int = 0  # for the logs only: those of `token_count` that no pass reads
 
 
 @dataclass
@@ -310,29 +311,51 @@ class MiniBatch:
     micro_batches: list[MicroBatch]  # with several processes, this one's share
 
 
-def minibatches(batch: list[Episode], settings: Settings) -> list[MiniBatch]:
-    """Whole episodes, shuffled and packed up to `minibatch_turns`. A longer one goes alone."""
+def idle_turns(credits: Credits, settings: Settings) -> set[Turn]:
+    """Those that add nothing to the gradient: no advantage, teacher, weight, KL or entropy term."""
+    if settings.kl_coef or settings.entropy_coef:
+        return set()
+    untaught = (t for t, c in credits.items() if c.teacher_logprobs is None and not c.weight)
+    return {turn for turn in untaught if not credits[turn].advantages.any()}
+
+
+def minibatches(
+    batch: list[Episode], settings: Settings, idle: Container[Turn] = ()
+) -> list[MiniBatch]:
+    """Whole episodes, shuffled and packed up to `minibatch_turns`. A longer one goes alone.
+    `idle` turns count in every mean, but get no pass."""
     packs: list[list[Episode]] = []
     for index in torch.randperm(len(batch)).tolist():
         if not packs or len(turns_of([*packs[-1], batch[index]])) > settings.minibatch_turns:
             packs.append([])
         packs[-1].append(batch[index])
     return [
-        MiniBatch(pack, _micro_batches(turns_of(pack), settings.micro_batch, n == len(packs) // 2))
+        MiniBatch(pack, _micro_batches(turns_of(pack), idle, settings, n == len(packs) // 2))
         for n, pack in enumerate(packs)
     ]
 
 
-def _micro_batches(turns: list[Turn], size: int, with_probe: bool) -> list[MicroBatch]:
-    token_count = sum(len(turn.reply_ids) for turn in turns)
-    # The probe is drawn at random, since the shortest prompts are all first turns.
-    probe = [turns[i] for i in torch.randperm(len(turns))[:size].tolist()] if with_probe else []
-    parts = [probe, *split_by_length([turn for turn in turns if turn not in probe], size)]
-    return parallel.share([MicroBatch(part, token_count, part is probe) for part in parts if part])
+def _micro_batches(
+    turns: list[Turn], idle: Container[Turn], settings: Settings, with_probe: bool
+) -> list[MicroBatch]:
+    active = [turn for turn in turns if turn not in idle] or turns[:1]  # AdamW steps even on zeros
+    total, read = (sum(len(turn.reply_ids) for turn in some) for some in (turns, active))
+    parts = _split(active, settings.micro_batch)
+    if with_probe and parts:  # a random part goes first, to the process that writes the logs
+        parts.insert(0, parts.pop(int(torch.randint(len(parts), ()))))
+    return parallel.share(
+        [MicroBatch(x, total, with_probe and x is parts[0], total - read) for x in parts]
+    )
+
+
+def _split(turns: Sequence[Turn], size: int) -> list[list[Turn]]:
+    """Sorted, turns that begin alike meet in one pass, and share that work."""
+    ordered = sorted(turns, key=lambda turn: (turn.prompt.ids, turn.reply_ids))
+    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
 
 def split_by_length(turns: Sequence[Turn], size: int) -> list[list[Turn]]:
-    """Neighbours then need little padding, and equal prompts meet."""
+    """Parts of `size` turns of similar length."""
     ordered = sorted(turns, key=lambda turn: (len(turn.prompt.ids), turn.prompt.ids))
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
@@ -360,5 +383,6 @@ def grpo_loss(
 
     terms = {"loss": loss, "pg_loss": surrogate, "kl": kl, "entropy": student.entropy}
     terms |= {"clip_share": clipped > plain, "dual_clip_share": dual_clipped}
-    metrics = {f"train/{name}": x.sum().item() / micro.token_count for name, x in terms.items()}
+    read = micro.token_count - micro.idle_count
+    metrics = {f"train/{name}": x.sum().item() / read for name, x in terms.items()}
     return loss.sum() / micro.token_count, metrics

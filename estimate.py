@@ -1,7 +1,7 @@
-"""The memory and disk that a run will need at its peak, from the model's configuration alone."""
+"""The memory and disk that a run will need at its peak, from the model's configuration."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import memory
+from chat import Chat
+from envs import Env, Task
 from settings import Settings
+from stepping import Worlds
 
 GIB = 1 << 30
 LARGE = 100_000_000  # parameters from which a run prints its estimate
@@ -85,6 +88,29 @@ def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
     return Needs(total, resident, generation, training, checkpoint=12 * trained)
 
 
+def _with_real_prompts(settings: Settings, chat: Chat, env: Env, tasks: list[Task]) -> Settings:
+    """The prompt limit lowered to the longest prompt along a few tasks' reference paths, and half
+    as much again for other tasks and a teacher's text. Without paths, the limit stays."""
+    sample, limit, lengths = tasks[:: len(tasks) // 4 + 1], settings.max_prompt_tokens, []
+    with Worlds(env, settings.env_seconds) as worlds:
+        paths = {
+            t: x.actions for t, (x, _) in zip(sample, worlds.privileged(sample), strict=True) if x
+        }
+        for task, now in zip(paths, worlds.reset({task: task for task in paths}), strict=True):
+            history: list[tuple[str, str]] = []
+            for action in paths[task]:
+                recent = history[max(len(history) - settings.history, 0) :]
+                lengths.append(len(chat.prompt(env, task, recent, now, limit).ids))
+                history.append((now.text, action))
+                (now,) = worlds.step([task], [action])
+    return replace(settings, max_prompt_tokens=min(max(lengths, default=limit) * 3 // 2, limit))
+
+
+def _free(device: torch.device) -> int:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+
+
 def report(expected: Needs, device: torch.device, folder: Path) -> list[str]:
     lines = [
         f"Expected peak, for {expected.parameters / 1e9:.2f}B parameters: "
@@ -92,11 +118,9 @@ def report(expected: Needs, device: torch.device, folder: Path) -> list[str]:
         f"{expected.generation / GIB:.1f} to generate or {expected.training / GIB:.1f} to train), "
         f"and {expected.disk / GIB:.1f} GiB of disk."
     ]
-    on_gpu = device.type == "cuda"
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
-    if expected.peak > free:
+    if expected.peak > (free := _free(device)):
         lines.append(f"Warning: {device} has only {free / GIB:.1f} GiB free. {LESS_MEMORY}")
-    if on_gpu and expected.checkpoint > (main := psutil.virtual_memory().available):
+    if device.type == "cuda" and expected.checkpoint > (main := psutil.virtual_memory().available):
         lines.append(
             f"Warning: saving takes {expected.checkpoint / GIB:.1f} GiB of main memory, and only "
             f"{main / GIB:.1f} are free. Train adapters with --lora-rank 16."

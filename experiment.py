@@ -5,6 +5,7 @@ import json
 import math
 import os
 import random
+import shlex
 import signal
 import statistics
 import sys
@@ -13,6 +14,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,7 @@ from common import Credits, Episode, Metrics, MicroBatch, Policy
 from env_loading import make_env
 from envs import Env, Task
 from runfolder import RunFolder, episode_record, weights_fingerprint
-from settings import AnySettings, Settings, parse_settings
+from settings import AnySettings, Settings, parse_settings, read_config
 from worlds import InputError
 
 State = dict[str, Any]  # what a method carries from one update to the next; it must fit in JSON
@@ -127,7 +129,7 @@ class Run:
             settings.require("updates", settings.updates >= self._update, reached)
             console.say(f"Resuming after update {self._update}.")
         parallel.gather(None)  # every process has read the folder before the first writes to it
-        self.folder.begin(settings, Path(script), fingerprints, self.policy, self._update)
+        self.folder.begin(self.settings, Path(script), fingerprints, self.policy, self._update)
         self._tracker = None
         if settings.track != "none" and not parallel.rank():
             first = self._update + 1 if self._update else 0
@@ -144,10 +146,19 @@ class Run:
         return hashlib.sha256(repr(tasks).encode()).hexdigest()
 
     def _load_policy(self, device: torch.device) -> Policy:
+        config = loading.load_config(self.folder.starting_model(self.settings))
+        if not self.settings.resume:  # config.json records the choice, and a resume keeps it
+            self.settings = loading._with_dtype(self.settings, config, device)
+        elif self.settings.dtype == "auto":
+            stored = read_config(self.settings.out)["settings"]
+            self.settings = replace(self.settings, dtype=stored["dtype"])
         start = self.folder.starting_model(self.settings)
         bfloat16, rank = loading.uses_bfloat16(start, device), loading.lora_rank(start)
-        needs = estimate.needs(loading.load_config(start), start, bfloat16, rank)
-        if needs.parameters >= estimate.LARGE:
+        self._large = estimate.needs(config, start, bfloat16, rank).parameters >= estimate.LARGE
+        if self._large:
+            chat = loading._open_chat(start)
+            real = estimate._with_real_prompts(start, chat, self.env, self._eval_tasks)
+            needs = estimate.needs(config, real, bfloat16, rank)
             console.say("\n".join(estimate.report(needs, device, self.folder.path)))
         return Policy(*loading.load_model(start, device), self.settings)
 
@@ -210,11 +221,15 @@ class Run:
             self.log_loss(metrics)
 
     def compare_gradients(self, grpo_loss: Tensor, extra_loss: Tensor, micro: MicroBatch) -> None:
-        """On the update's probe, log how hard the extra loss pulls, relative to GRPO's."""
+        """On the update's probe, log how hard the extra loss pulls, relative to GRPO's. In a large
+        model only the last eighth of the weights is measured, which saves two backward passes."""
         if micro.probe:
-            grpo, extra = (gradient_norm(self.policy, loss) for loss in (grpo_loss, extra_loss))
+            weights = self.policy.weights
+            weights = weights[-len(weights) // 8 :] if self._large else weights
+            grpo, extra = (_gradient_norm(weights, loss) for loss in (grpo_loss, extra_loss))
             self._metrics |= {"distill/grad_norm": extra, "distill/grpo_grad_norm": grpo}
-            self._metrics["distill/grad_ratio"] = extra / max(grpo, 1e-12)
+            if grpo:  # 0 if all of the probe's groups tie
+                self._metrics["distill/grad_ratio"] = extra / grpo
 
     def log(self, batch: list[Episode], credits: Credits, state: State) -> None:
         """End an update: print and log it and, when they are due, evaluate and save."""
@@ -297,6 +312,7 @@ class Run:
             "eval/episodes": len(episodes),
             "eval/valid_share": statistics.fmean(turn.valid for turn in common.turns_of(episodes)),
         }
+        self._warn_of_format(metrics["eval/valid_share"])
         by_type = console.success_by_type(evaluation)
         metrics |= {f"eval/success/{name}": success for name, success in by_type.items()}
         metrics["eval/mean_of_types"] = statistics.fmean(by_type.values())
@@ -304,7 +320,15 @@ class Run:
             metrics["eval/score"] = score
         return metrics | {"time/eval": time.perf_counter() - started}
 
+    def _warn_of_format(self, valid_share: float) -> None:
+        if "format" not in self._warned and (
+            warning := _format_warning(valid_share, self.settings)
+        ):
+            self._warned.add("format")
+            console.say(warning)
+
     def _warn(self, metrics: Metrics) -> None:
+        self._warn_of_format(metrics["train/valid_share"])
         if skipped := round(metrics["train/skipped_share"] * metrics["train/steps"]):
             console.say(f"Warning: {skipped} optimiser steps skipped for a non-finite gradient.")
         for name, warning in _LIMIT_WARNINGS.items():
@@ -322,6 +346,16 @@ class Run:
             )
 
 
+def _format_warning(valid_share: float, settings: Settings) -> str:
+    if valid_share >= 0.5:
+        return ""
+    flags = ["--model", settings.model, "--env", settings.env, "--data", settings.data]
+    return (
+        f"Warning: only {valid_share:.0%} of the replies are well formed. Teach the model the "
+        f"format with a warm start: python -m lab warmstart {shlex.join(flags)} --out FOLDER"
+    )
+
+
 def play_once(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -> list[Episode]:
     """An evaluation's episodes: every task exactly once."""
     episodes = [Episode(task, group) for group, task in enumerate(tasks)]
@@ -337,7 +371,11 @@ def reseed(settings: Settings, purpose: str) -> None:
 
 def gradient_norm(policy: Policy, loss: Tensor) -> float:
     """Leaves the accumulated gradient as it is."""
-    gradients = torch.autograd.grad(loss, policy.weights, retain_graph=True, allow_unused=True)
+    return _gradient_norm(policy.weights, loss)
+
+
+def _gradient_norm(weights: list[Tensor], loss: Tensor) -> float:
+    gradients = torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True)
     return torch.nn.utils.get_total_norm(x for x in gradients if x is not None).item()
 
 
@@ -354,13 +392,16 @@ def training_tasks(tasks: list[Task], update: int, settings: Settings) -> list[T
 
 def evaluation_subset(tasks: list[Task], size: int) -> list[Task]:
     """`size` tasks (all, if it is 0), drawn evenly from the types and the same for every seed."""
+    return sorted(_in_drawn_order(tasks)[: size or None], key=lambda task: task.id)
+
+
+def _in_drawn_order(tasks: list[Task]) -> list[Task]:
     drawn: Counter[str] = Counter()
     rank = {}
     for task in sorted(tasks, key=lambda task: hashlib.sha256(task.id.encode()).digest()):
         drawn[task.type] += 1
         rank[task] = (drawn[task.type], task.type)
-    ranked = sorted(tasks, key=rank.__getitem__)
-    return sorted(ranked[: size or None], key=lambda task: task.id)
+    return sorted(tasks, key=rank.__getitem__)
 
 
 def _result(episode: Episode) -> dict[str, Any]:

@@ -358,7 +358,8 @@ def main(settings: Settings) -> None:
         # k3 and k1 need only the stored log-probabilities; the exact KL needs the old weights.
         needs_copy = settings.teacher == "snapshot" and settings.estimator == "exact"
         teacher = policy.frozen() if needs_copy else policy
-        for step, minibatch in enumerate(common.minibatches(batch, settings)):
+        idle = set() if settings.distils else common.idle_turns(credits, settings)
+        for step, minibatch in enumerate(common.minibatches(batch, settings, idle)):
             if settings.distils:
                 assign_masks(minibatch, credits, policy.score, step > 0, settings)
             for micro in minibatch.micro_batches:

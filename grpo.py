@@ -75,7 +75,8 @@ def main(settings: Settings) -> None:
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
         run.lap("credit")
-        for minibatch in common.minibatches(batch, settings):
+        idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
+        for minibatch in common.minibatches(batch, settings, idle):
             for micro in minibatch.micro_batches:
                 student = policy.forward(micro.turns)
                 loss, metrics = common.grpo_loss(student, micro, credits, settings)

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import memory
-from settings import ENVS, Settings
+from chat import Chat
+from settings import ENVS, AnySettings, Settings, _model_folder
 from worlds import InputError, user_path
 
 TINY_MODELS = Path(__file__).parent / "models"
@@ -36,9 +38,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     """The model on its device, and its tokenizer. Safetensors only, and no remote code."""
     name = _locate(settings)
     transformers.logging.disable_progress_bar()
-    tokenizer = _load(AutoTokenizer, name)
-    if not tokenizer.chat_template:
-        raise InputError(f"the model {name} has no chat template. Use an instruction-tuned one.")
+    tokenizer = _open_chat(settings).tokenizer
     # float32 whatever the file holds: in bfloat16, steps of 1e-6 would be rounded away.
     options = {"dtype": torch.float32, "use_safetensors": True, "output_loading_info": True}
     model, report = _load(AutoModelForCausalLM, name, device_map={"": device}, **options)
@@ -123,7 +123,7 @@ def _locate(settings: Settings) -> str:
             f"no tiny model knows {settings.env}. Give --model a chat model, or the folder made by "
             f"`python -m lab warmstart --env {settings.env}`."
         )
-    folder = TINY_MODELS / settings.env if name == "tiny" else user_path(name)
+    folder = TINY_MODELS / settings.env if name == "tiny" else _model_folder(name)
     if (folder / "script.py").is_file() and (folder / "metrics.jsonl").is_file():
         raise InputError(f"--model: {folder} is a run. Its model is {folder / 'model'}.")
     if (folder / "adapter_config.json").is_file():
@@ -169,6 +169,24 @@ def uses_bfloat16(settings: Settings, device: torch.device) -> bool:
     if settings.dtype != "auto":
         return settings.dtype == "bfloat16"
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def _with_dtype(settings: AnySettings, config: Any, device: torch.device) -> AnySettings:
+    """With "auto" decided. On a CPU, bfloat16 pays only with its instructions and wide layers."""
+    bfloat16 = uses_bfloat16(settings, device)
+    if settings.dtype == "auto" and device.type == "cpu":
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        bfloat16 = native and config.get_text_config().hidden_size >= 512
+    return replace(settings, dtype="bfloat16" if bfloat16 else "float32")
+
+
+def _open_chat(settings: Settings) -> Chat:
+    """The tokenizer's side of a model, without its weights."""
+    name = _locate(settings)
+    tokenizer = _load(AutoTokenizer, name)
+    if not tokenizer.chat_template:
+        raise InputError(f"the model {name} has no chat template. Use an instruction-tuned one.")
+    return Chat(tokenizer, None)
 
 
 def choose_device(name: str) -> torch.device:

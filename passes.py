@@ -1,19 +1,50 @@
-"""A batch of token lists through a transformers model: padding, caching and precision.
+"""A batch of token lists through a transformers model: packing, caching and precision.
 
-None of this changes a result beyond rounding. Axes: B rows, L positions, N reply tokens.
+Turns have much text in common: the role, the task, earlier results, often the whole prompt. So
+they are laid out as a *prefix tree*, in which a beginning that several share is read once.
+None of this changes a result beyond rounding. Axes: R rows, L positions, N reply tokens.
 """
 
+from dataclasses import dataclass
+from itertools import pairwise
+from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import LogitsProcessor, LogitsProcessorList
 
 from loading import logits_of, uses_bfloat16
 from settings import Settings
 from worlds import InputError
 
 Rows = list[list[int]]
+_TREE_ARCHITECTURES = ("gpt2", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3")
+
+
+class _Sampled(list[int]):
+    """A reply's ids, with the log-probabilities that they were drawn with."""
+
+    logprobs: Tensor
+
+
+class _Recorder(LogitsProcessor):
+    """Notes each sampled token's log-probability, which saves a pass to compute it again."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature = temperature
+        self._latest: Tensor | None = None  # [prompts, vocabulary]
+        self.columns: list[Tensor] = []
+
+    def __call__(self, ids: Tensor, logits: Any) -> Any:
+        self.note(ids)
+        self._latest = (logits / self._temperature).log_softmax(dim=-1)
+        return logits
+
+    def note(self, ids: Tensor) -> None:
+        if self._latest is not None:
+            self.columns.append(self._latest.gather(-1, ids[:, -1:]))
 
 
 @torch.no_grad()
@@ -23,37 +54,58 @@ def generate(
     """One reply per prompt, up to and including its first end token. Temperature 0 is greedy."""
     ids, attended = _pad(prompts, "left", model.device)
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
+    recorder = _Recorder(settings.temperature)
     with _autocast(model, settings):
         output = model.generate(
             input_ids=ids,
             attention_mask=attended,
-            cache=_read_once(model, ids[:, :-1], attended[:, :-1]),
+            cache=_read_once(model, prompts),
+            logits_processor=LogitsProcessorList([recorder]),
             max_new_tokens=settings.max_new_tokens,
             eos_token_id=end_ids,
             pad_token_id=end_ids[0],
             **(sampling if temperature > 0 else {"do_sample": False}),
         )
-    return [_up_to_end(row, end_ids) for row in output[:, ids.shape[1] :].tolist()]
+    recorder.note(output)
+    replies = [_Sampled(_up_to_end(row, end_ids)) for row in output[:, ids.shape[1] :].tolist()]
+    for reply, logprobs in zip(replies, torch.cat(recorder.columns, dim=1).cpu(), strict=True):
+        reply.logprobs = logprobs[: len(reply)].clone()
+    return list(replies)
+
+
+def _known_logprobs(replies: Rows) -> list[Tensor]:
+    """Each reply's, if all came from `generate`. Otherwise none."""
+    known = [reply.logprobs for reply in replies if isinstance(reply, _Sampled)]
+    return known if len(known) == len(replies) else []
 
 
 def hidden_states(model: Any, prompts: Rows, replies: Rows, settings: Settings) -> Tensor:
-    """[N, width]: for each reply token, the last layer's state at the position that predicts it.
-    Prompts are padded on the left and replies on the right, so all replies start in one column."""
-    length = max(len(prompt) + len(reply) for prompt, reply in zip(prompts, replies, strict=True))
+    """[N, width]: for each reply token, the last layer's state at the position that predicts it."""
+    hidden, _, copies = _predictions(model, prompts, replies, settings)
+    return hidden[copies]
+
+
+def _predictions(
+    model: Any, prompts: Rows, replies: Rows, settings: Settings
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same without repeats: states, the token after each, and [N] indices into both."""
+    pairs = list(zip(prompts, replies, strict=True))
+    length = max(len(prompt) + len(reply) for prompt, reply in pairs)
     if length > getattr(model.config, "max_position_embeddings", length):  # only a teacher's can
         raise InputError(f"a teacher cannot read {length} tokens. Lower --max-prompt-tokens.")
-    prompt_ids, in_prompt = _pad(prompts, "left", model.device)
-    reply_ids, in_reply = _pad(replies, "right", model.device)
     # Position i predicts token i + 1, so the last token need not be fed.
-    ids = torch.cat([prompt_ids, reply_ids], dim=1)[:, :-1]  # [B, L]
-    attended = torch.cat([in_prompt, in_reply], dim=1)[:, :-1]
-    # A checkpointed layer runs twice, and would write to a cache twice.
-    recomputed = settings.gradient_checkpointing and torch.is_grad_enabled()
-    cached = 0 if recomputed else prompt_ids.shape[1] - 1  # columns
+    tree = _tree(model, [(prompt + reply)[:-1] for prompt, reply in pairs])
     with _autocast(model, settings):
-        cache = _read_once(model, ids[:, :cached], attended[:, :cached]) if cached else None
-        output = _decode(model, ids[:, cached:], attended, cache=cache, use_cache=bool(cached))
-    return output.last_hidden_state[:, -reply_ids.shape[1] :][in_reply.bool()]
+        hidden = model.get_decoder()(**tree.inputs, use_cache=False).last_hidden_state
+    predictions = [
+        prediction
+        for (prompt, reply), path in zip(pairs, tree.paths, strict=True)
+        for prediction in zip(path[len(prompt) - 1 :], reply, strict=True)
+    ]
+    numbers: dict[tuple[int, int], int] = {}
+    copies = [numbers.setdefault(prediction, len(numbers)) for prediction in predictions]
+    places, tokens = torch.tensor(list(numbers), device=hidden.device).T
+    return hidden.flatten(0, 1)[places], tokens, torch.tensor(copies, device=hidden.device)
 
 
 def logits(model: Any, hidden: Tensor, settings: Settings) -> Tensor:
@@ -61,19 +113,89 @@ def logits(model: Any, hidden: Tensor, settings: Settings) -> Tensor:
         return logits_of(model, hidden).float()
 
 
-def _read_once(model: Any, ids: Tensor, attended: Tensor) -> Any:
-    """The rows' keys and values. A group's prompts are often equal, and are then read once."""
-    distinct, copies = torch.cat([ids, attended], dim=1).unique(dim=0, return_inverse=True)
-    cache = _decode(model, *distinct.chunk(2, dim=1), use_cache=True).cache
-    cache.reorder_cache(copies)
+def _read_once(model: Any, prompts: Rows) -> Any:
+    """Keys and values of all but each prompt's last token, as if read with padding on the left."""
+    if not _follows_mask(model):
+        return None
+    tree = _tree(model, [prompt[:-1] for prompt in prompts])
+    cache = model.get_decoder()(**tree.inputs, use_cache=True).cache
+    places, _ = _pad(tree.paths, "left", model.device)
+    columns = tree.inputs["input_ids"].shape[1]
+    for layer in cache.layers:  # [R, heads, L, size] -> [prompts, heads, longest, size]
+        layer.keys, layer.values = (
+            x[places // columns, :, places % columns].transpose(1, 2).contiguous()
+            for x in (layer.keys, layer.values)
+        )
     return cache
 
 
-def _decode(model: Any, ids: Tensor, attended: Tensor, **options: Any) -> Any:
-    """The model without its output layer. `attended` also covers what a cache holds."""
-    positions = (attended.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-    inputs = {"input_ids": ids, "attention_mask": attended, "position_ids": positions}
-    return model.get_decoder()(**inputs, **options)
+@dataclass
+class _Tree:
+    inputs: dict[str, Tensor]  # for the model
+    paths: Rows  # per sequence: where its tokens stand in the flattened [R · L]
+
+
+def _tree(model: Any, sequences: Rows) -> _Tree:
+    """Sorted, each sequence adds to its row what it does not share with the one before. A token
+    keeps its position in its own sequence, and attends only to its ancestors."""
+    if not _follows_mask(model):  # a row each; padding on the right is never attended to
+        ids, attended = _pad(sequences, "right", model.device)
+        starts = range(0, ids.numel(), ids.shape[1])
+        paths = [[*range(at, at + len(x))] for at, x in zip(starts, sequences, strict=True)]
+        return _Tree({"input_ids": ids, "attention_mask": attended}, paths)
+
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    ordered = [sequences[index] for index in order]
+    shared = [0, *(len(commonprefix(pair)) for pair in pairwise(ordered))]
+    width = model.config.hidden_size
+    rows, columns = _cheapest_rows(list(map(len, ordered)), shared, width)
+
+    ids, positions = torch.zeros(2, len(rows) * columns, dtype=torch.long)
+    last_child = torch.arange(len(ids))  # the last token that descends from each
+    paths = [[] for _ in sequences]
+    for number, row in enumerate(rows):
+        path, free = list[int](), number * columns
+        for k in row:
+            path = path[: shared[k]]
+            new = slice(free, free := free + len(ordered[k]) - len(path))
+            ids[new] = torch.tensor(ordered[k][len(path) :])
+            positions[new] = torch.arange(len(path), len(ordered[k]))
+            paths[order[k]] = path = path + [*range(new.start, new.stop)]
+            last_child[path] = free - 1
+    ids, positions, last_child, place = (
+        x.view(len(rows), columns).to(model.device)
+        for x in (ids, positions, last_child, torch.arange(len(ids)))
+    )
+    query = place[:, None, :, None]
+    sees = (place[:, None, None] <= query) & (query <= last_child[:, None, None])  # [R, 1, L, L]
+    mask = torch.where(sees, 0.0, -torch.inf)
+    return _Tree({"input_ids": ids, "position_ids": positions, "attention_mask": mask}, paths)
+
+
+def _cheapest_rows(lengths: list[int], shared: list[int], width: int) -> tuple[Rows, int]:
+    """The sequences of each row, and the longest row's length. A longer row shares more, but
+    attention costs as much as the rest of a layer once a row has about 4 · width tokens."""
+
+    def fill(limit: int) -> tuple[Rows, int]:
+        rows, sizes = [[0]], [lengths[0]]
+        for k in range(1, len(lengths)):
+            if sizes[-1] + lengths[k] - shared[k] <= limit:
+                rows[-1].append(k)
+                sizes[-1] += lengths[k] - shared[k]
+            else:
+                rows.append([k])
+                sizes.append(lengths[k])
+        return rows, max(sizes)
+
+    layouts = (fill(int(max(lengths) * 1.1**step)) for step in range(30))
+    return min(layouts, key=lambda x: len(x[0]) * x[1] * (4 * width + x[1]))
+
+
+def _follows_mask(model: Any) -> bool:
+    """Recurrent layers, sliding windows and distance biases go by a token's place in its row, and
+    would be wrong in a tree. So only architectures that we test get one."""
+    windowed = getattr(model.config, "sliding_window", None)
+    return model.config.model_type in _TREE_ARCHITECTURES and not windowed
 
 
 def _pad(rows: Rows, side: str, device: torch.device) -> tuple[Tensor, Tensor]:

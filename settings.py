@@ -10,8 +10,10 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar, get_args
 
+import psutil
 import torch
 import tyro
 
@@ -93,6 +95,7 @@ class Settings:
 
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # a script's own defaults, by environment
     LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults for the tiny model's preset
+    _TRAINS: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         for field in fields(Settings):
@@ -102,7 +105,8 @@ class Settings:
         self.require("learning_rate", self.learning_rate < 1, "below 1, such as 1e-4")
         self.require("group_size", self.group_size >= 2, "at least 2, to have rewards to compare")
         self.require("dual_clip", self.dual_clip > 1, "above 1")
-        self.require("eval_split", self.eval_split != "train", "a held-out split")
+        held_out = self.eval_split != "train" or not self._TRAINS
+        self.require("eval_split", held_out, "a held-out split")
         self.require("model", bool(self.model), 'a name, a folder or "tiny"')
         self.require("data", bool(self.data), 'a folder, "generated" or "official"')
         own = self.env.rpartition(":")[0].lower().endswith(".py")
@@ -182,6 +186,21 @@ _GPU_BY_ENV = {
 # These follow the model and the data, whichever preset chose them.
 _TINY_MODEL = {"learning_rate": 1e-4, "max_new_tokens": 16, "micro_batch": 32, "rollout_batch": 128}
 _TINY_MODEL |= {"gradient_checkpointing": False}
+# A small pretrained model on a CPU. Without KL and entropy terms, tied groups need no pass.
+_PRETRAINED_LAPTOP = {
+    "updates": 10,
+    "tasks_per_update": 4,
+    "minibatch_turns": 48,
+    "learning_rate": 2e-5,
+    "max_new_tokens": 32,
+    "kl_coef": 0.0,
+    "entropy_coef": 0.0,
+    "micro_batch": 8,
+    "eval_tasks": 128,
+    "eval_every": 0,
+    "save_every": 5,
+}
+_AMPLE_MEMORY = 12 << 30  # bytes, from which such a model's layers are not recomputed
 _LORA = {"learning_rate": 1e-5}  # ours: adapters need larger steps than all weights do
 _GENERATED_DATA = {"eval_split": "test", "eval_tasks": 256, "eval_temperature": 0.4}
 _GENERATED_TURNS = {"alfworld": 15, "webshop": 8}
@@ -205,14 +224,27 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
         values |= _LAPTOP | _LAPTOP_BY_ENV.get(env, {})
     elif preset == "gpu":
         values |= _GPU | _GPU_BY_ENV.get(env, {})
-    if any((values | chosen).get(name) for name in ("lora_rank", "adapter")):
-        values |= _LORA
-    if _is_tiny((values | chosen).get("model", cls.model)):
-        values |= _TINY_MODEL | (cls.LAPTOP if preset == "laptop" else {})
     if (values | chosen).get("data") == "generated":
         values |= _GENERATED_DATA
         values |= {"max_turns": _GENERATED_TURNS[env]} if env in _GENERATED_TURNS else {}
+    adapters = any((values | chosen).get(name) for name in ("lora_rank", "adapter"))
+    if _is_tiny((values | chosen).get("model", cls.model)):
+        values |= _TINY_MODEL | (cls.LAPTOP if preset == "laptop" else {})
+    elif preset == "laptop":
+        values |= _PRETRAINED_LAPTOP | ({"learning_rate": 2e-4} if adapters else {})
+        if env == "searchqa" and (values | chosen)["data"] == "generated":
+            values["micro_batch"] = 16  # its prompts are short, and most are shared
+        values["gradient_checkpointing"] = psutil.virtual_memory().total < _AMPLE_MEMORY
+    elif adapters:
+        values |= _LORA
+    if chosen.get("resume") and (user_path(chosen.get("out", "")) / "config.json").is_file():
+        values |= _stored(cls, chosen.get("out", ""))  # a default may have changed since
     return cls(**values | chosen)
+
+
+def _stored(cls: type[Settings], folder: str) -> dict[str, Any]:
+    stored = read_config(folder)["settings"]
+    return {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
 
 
 def _env_defaults(env: str) -> dict[str, Any]:
@@ -221,10 +253,16 @@ def _env_defaults(env: str) -> dict[str, Any]:
     return beyond_alfworld | ENVS.get(env, own)
 
 
+def _model_folder(model: str) -> Path:
+    """models/NAME also finds the models of an installed copy."""
+    path, shipped = user_path(model), Path(__file__).parent / model
+    return shipped if model.startswith("models/") and not path.exists() else path
+
+
 def _is_tiny(model: str) -> bool:
     """Also a rebuilt or further trained tiny model: its config.json carries the mark."""
     try:
-        config = user_path(model) / "config.json"
+        config = _model_folder(model) / "config.json"
         return model == "tiny" or (bool(model) and TINY_MARK in config.read_text("utf-8"))
     except (OSError, ValueError):
         return False
@@ -240,9 +278,7 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
     first.add_argument("--resume", action="store_true")
     found: dict[str, Any] = {k: x for k, x in vars(first.parse_known_args(argv)[0]).items() if x}
     if found.pop("resume", False) and not {"-h", "--help"} & set(argv):
-        stored = read_config(found.get("out", ""))["settings"]
-        defaults = cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
-        return tyro.cli(cls, default=defaults, args=argv)
+        return tyro.cli(cls, default=cls(**_stored(cls, found.get("out", ""))), args=argv)
     if rank := found.pop("lora_rank", ""):  # tyro reports one that is no number
         found["lora_rank"] = int(rank) if rank.isdecimal() else 0
     on_gpu = torch.cuda.is_available() and found.get("device") != "cpu"

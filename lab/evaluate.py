@@ -1,22 +1,24 @@
 """Evaluate any model on any environment and split, without training it."""
 
 import json
+import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, make_dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
+import torch
 import tyro
 from tqdm import trange
 
 import console
 import loading
-from common import Episode, Policy
+from common import Episode, Policy, turns_of
 from env_loading import make_env
-from experiment import evaluation_subset, play_once, reseed
+from experiment import _format_warning, evaluation_subset, play_once, reseed
 from lab.files import make_folder, write_text
 from lab.intervals import success_over_tasks
 from runfolder import require_empty
-from settings import Settings, parse_settings
+from settings import AnySettings, Settings, parse_settings
 from worlds import user_path
 
 _PLAYING = (  # the shared settings that matter without training
@@ -34,6 +36,8 @@ class Evaluation(Settings):
     out: str = ""  # a new folder for evaluation.json and transcripts.jsonl
     repeats: int = 1  # k, the plays of each task; above 1, it reports Avg@k and Pass@k
 
+    _TRAINS: ClassVar[bool] = False  # so it may play training tasks, as for a warm start
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_within(1, 1000, "repeats")
@@ -42,13 +46,19 @@ class Evaluation(Settings):
 
 
 def parse(argv: Sequence[str]) -> Evaluation:
+    return _parse_for_play(Evaluation, argv, _PLAYING)
+
+
+def _parse_for_play(
+    full: type[AnySettings], argv: Sequence[str], shown: Sequence[str]
+) -> AnySettings:
     hidden: list[Any] = [
         (field.name, Annotated[field.type, tyro.conf.Suppress], field.default)
-        for field in fields(Evaluation)
-        if field.name not in _PLAYING
+        for field in fields(full)
+        if field.name not in shown
     ]
-    about = {"__doc__": Evaluation.__doc__}
-    cls = make_dataclass("Evaluation", hidden, bases=(Evaluation,), frozen=True, namespace=about)
+    about = {"__doc__": full.__doc__}
+    cls = make_dataclass(full.__name__, hidden, bases=(full,), frozen=True, namespace=about)
     return parse_settings(cls, argv)
 
 
@@ -58,9 +68,7 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
     require_empty(folder)
     env = make_env(settings)
     tasks = evaluation_subset(env.tasks(settings.eval_split), settings.eval_tasks)
-    untrained = replace(settings, kl_coef=0, lora_rank=0)  # so no reference, and no new adapter
-    loading.load_config(untrained)
-    policy = Policy(*loading.load_model(untrained, device), untrained)
+    policy = _untrained_policy(settings, device)
     make_folder(folder)
 
     console.say(
@@ -72,19 +80,29 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
         play_once(policy, env, tasks, settings)
         for _ in trange(settings.repeats, disable=None, leave=False)
     ]
+    valid_share = statistics.fmean(turn.valid for play in plays for turn in turns_of(play))
     result = _summary(plays) | {
+        "valid_share": valid_share,
         "by_type": {
             name: _summary([[e for e in play if e.task.type == name] for play in plays])
             for name in sorted({task.type for task in tasks})
         },
-        "settings": {name: getattr(settings, name) for name in _PLAYING},
+        "settings": {name: getattr(policy.settings, name) for name in _PLAYING},
         "won": {task.id: [play[i].won for play in plays] for i, task in enumerate(tasks)},
     }
     lines = [json.dumps(_transcript(e, n)) + "\n" for n, play in enumerate(plays) for e in play]
     write_text(folder / "transcripts.jsonl", "".join(lines))
     write_text(folder / "evaluation.json", json.dumps(result, indent=1) + "\n")
     console.say(_describe(result, settings) + f"\nThe results and transcripts are in {folder}")
+    if warning := _format_warning(valid_share, settings):
+        console.say(warning)
     return result
+
+
+def _untrained_policy(settings: Settings, device: torch.device) -> Policy:
+    settings = replace(settings, kl_coef=0, lora_rank=0)  # so no reference, and no new adapter
+    settings = loading._with_dtype(settings, loading.load_config(settings), device)
+    return Policy(*loading.load_model(settings, device), settings)
 
 
 def _summary(plays: list[list[Episode]]) -> dict[str, Any]:

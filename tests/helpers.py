@@ -84,6 +84,7 @@ def save_random_model(folder, architecture, dtype=torch.float32, pad_token=None,
 
 
 SMALL = {"tasks_per_update": 2, "group_size": 3, "max_turns": 3, "max_new_tokens": 6}
+SMALL |= {"kl_coef": 0.01, "entropy_coef": 0.001}
 SMALL |= {"minibatch_turns": 6, "updates": 1, "eval_tasks": 2, "device": "cpu"}
 FLAGS = [word for name, x in SMALL.items() for word in (f"--{name.replace('_', '-')}", str(x))]
 SCRIPTS = [grpo, graphopd, sdar, smrc_sd, uniopsd]
