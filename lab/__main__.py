@@ -14,7 +14,8 @@ _USAGE = """usage: python -m lab COMMAND [--help]
   report     a page with runs' curves, and each method's credit on the same episodes
   audit      whether a credit rule finds the turns that decided an episode
   compare    train scripts over several seeds, and tell differences from noise
-  warmstart  make a tiny model"""
+  warmstart  teach a model an environment by imitation, or make a tiny one
+  teacher    whether a model reads privileged text, and so can be its own teacher"""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -41,6 +42,10 @@ def main(argv: Sequence[str]) -> None:
             from lab.warmstart import warmstart
 
             tyro.cli(warmstart, args=arguments)
+        case "teacher":
+            from lab import _teacher
+
+            _teacher.teacher(_teacher.parse(arguments))
         case "-h" | "--help":
             print(_USAGE)
         case _:

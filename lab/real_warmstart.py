@@ -1,7 +1,7 @@
-"""A small model for ALFWorld's official games, from a scripted player that sees only the prompt.
+"""The tiny model's recipe for ALFWorld's official games, whose rooms are large.
 
-The player can search a room and carry things. It knows neither where things tend to be nor which
-appliance, if any, a task calls for, so it guesses. RL has those to find out.
+`build` makes a demonstration model, from a player that is flawed on purpose: it guesses which
+appliance a task calls for. `lab warmstart` uses the same recipe with the player of _household.py.
 """
 
 import random
@@ -15,14 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from envs import AlfWorld, Observation, Task
-from lab import warmstart
+from common import Policy
+from envs import AlfWorld, Env, Observation, Task
+from lab import _household, warmstart
 from lab.demonstrations import Example
 from lab.tokenizer import any_of
 from settings import Settings
 
-_APPLIANCES = ("fridge", "microwave", "sinkbasin")
-_TREAT = "(?:clean|heat|cool)"
 _LEAVES_A_KIND = 1 / 3  # the chance of that at each turn: some kitchens have over 20 cabinets
 _SLIPS = 0.08  # played, to teach recovery, but never shown as the answer
 _SEARCH_TURNS_KEPT = 0.3  # they would otherwise drown the rest
@@ -36,37 +35,12 @@ def decide(
     task: Task, recent: Sequence[str], offered: Sequence[str], rng: random.Random
 ) -> tuple[str, str]:
     """A thought and an action, from the observations in the prompt and the admissible commands."""
-    named = re.search(r" (?:a|some|two|at|the) (?:clean |hot |cool )?(\w+) .* (\w+)\.", task.text)
-    assert named, task.text
-    thing, target = named.groups()
-
-    def first(*patterns: str) -> str:
-        return next((x for pattern in patterns for x in offered if re.fullmatch(pattern, x)), "")
-
-    status, action = "absent", ""
-    treated = any(re.match(f"You {_TREAT} ", x) for x in recent)
-    deliver = first(f"(?:go to|open|move .* to) {target} 1")
-    if not first(rf"examine {thing} \d+"):  # offered only for what is held
-        if put_down := first("move .*"):
-            status, action = "wrong", put_down
-        elif take := first(rf"take {thing} \d+ from (?!{target} 1$).*"):  # that one is delivered
-            status, action = "here", take
-    elif task.type == "look":
-        action = first(f"use {target} .*")
-        status = f"held {target} {'here' if action else 'absent'}"
-    elif task.type in ("clean", "heat", "cool") and recent[-1].startswith("You pick up"):
-        ways = {x: first(f"{_TREAT} .* {x} 1", f"go to {x} 1") for x in _APPLIANCES}
-        guess = rng.choice([*(x for x in ways if ways[x]), "nothing"])
-        status, action = f"held {task.type} {guess}", ways.get(guess, deliver)
-    elif task.type in ("clean", "heat", "cool") and not treated and first(f"{_TREAT} .*"):
-        status, action = "held", first(f"{_TREAT} .*")
-    else:
-        status, action = "ready", deliver
-    # Each status or guess directly follows the word that it depends on, which two layers can learn.
-    thought = f"{task.type} {target} {thing} {status}"
+    thought, action = _household.handle(
+        task, recent, offered, lambda x: rng.choice([*x, "nothing"])
+    )
     if action:
         return thought, action
-    visited = re.findall(r"(?:arrive at|open the|to the|from the) (\w+) (\d+)", " ".join(recent))
+    visited = _household.places_in(recent)
     kind, number = visited[-1] if visited else ("middle", "1")
     return f"{thought} {kind} {number}", _search(kind, int(number), offered, rng)
 
@@ -133,6 +107,12 @@ def build(data: str, folder: Path, steps: int, seed: int) -> None:
     env = AlfWorld(data)
     stream = warmstart.shuffled(examples(env, random.Random(seed)), random.Random(seed))
     sample = list(islice(stream, _SAMPLE))
+    warmstart.save(_imitate(env, sample, stream, steps, seed), folder)
+
+
+def _imitate(
+    env: Env, sample: list[Example], stream: Iterator[Example], steps: int, seed: int
+) -> Policy:
     model, tokenizer = warmstart.new_model(env, sample, _varying(sample), seed, **_SHAPE)
     tied = model.get_input_embeddings(), model.get_output_embeddings()
     plus_words = _PlusWords(tokenizer, model.config.hidden_size)
@@ -145,4 +125,4 @@ def build(data: str, folder: Path, steps: int, seed: int) -> None:
     for layer in tied:
         parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)
     tied[0].weight.data.copy_(table)
-    warmstart.save(policy, folder)
+    return policy
