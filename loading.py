@@ -17,6 +17,7 @@ from settings import ENVS, AnySettings, Settings, _model_folder
 from worlds import InputError, user_path
 
 TINY_MODELS = Path(__file__).parent / "models"
+_WIDE = 512  # the hidden size from which bfloat16 is faster on a CPU
 
 
 def load_config(settings: Settings) -> Any:
@@ -175,9 +176,12 @@ def _with_dtype(settings: AnySettings, config: Any, device: torch.device) -> Any
     """With "auto" decided. On a CPU, bfloat16 pays only with its instructions and wide layers."""
     bfloat16 = uses_bfloat16(settings, device)
     if settings.dtype == "auto" and device.type == "cpu":
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        bfloat16 = native and config.get_text_config().hidden_size >= 512
+        bfloat16 = _has_bfloat16_instructions() and config.get_text_config().hidden_size >= _WIDE
     return replace(settings, dtype="bfloat16" if bfloat16 else "float32")
+
+
+def _has_bfloat16_instructions() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def _open_chat(settings: Settings) -> Chat:

@@ -29,13 +29,15 @@ def read_wins(name: str, env: Env, tasks: list[Task], prefill: str) -> dict[Task
         task_id, won, turns = row.text("task.id", "task"), row.get("won"), row.get("turns")
         if not isinstance(won, bool | None):
             raise row.error(f'its "won" is {won!r}, not true or false')
-        if not isinstance(turns, list):
+        if not isinstance(turns, list) or not turns:
             raise row.error('it has no list of "turns"')
         if task_id not in by_id:
             raise row.error(
                 f"{task_id} is no training task of this --env and --data (`lab evaluate "
                 "--eval-split train` plays those)"
             )
+        if not all(isinstance(turn, dict) for turn in turns):
+            raise row.error('each turn must be an object with a "reply" or an "action"')
         actions, replies = zip(
             *(_turn(Row(row.where, x), env, prefill) for x in turns), strict=True
         )

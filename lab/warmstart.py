@@ -1,5 +1,6 @@
 """Imitation: of correct play by a chat model, or by a tiny model that is made from nothing."""
 
+import math
 import random
 import re
 import shlex
@@ -20,7 +21,6 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 import console
 import estimate
 import loading
-from chat import Chat
 from common import Policy, Turn, turns_of
 from env_loading import make_env
 from envs import Env
@@ -36,6 +36,7 @@ from worlds import InputError, user_path
 
 STEPS = {"alfworld": 3000, "webshop": 1500, "searchqa": 2000, "python": 1500}
 _OWN_STEPS = 1200
+_SAMPLE = 20_000  # turns from which a tiny model's tokenizer is made
 _TURNS_PER_STEP = 32
 _PRETRAINED_TURNS = 4
 _SHAPE: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
@@ -127,6 +128,8 @@ def warmstart(
         given = chosen[each] != (getattr(Settings, each) if each != "data" else "generated")
         flags += [flag(each), chosen[each]] * given
     flags += ["--max-new-tokens", str(longest)] * (longest > settings.max_new_tokens)
+    if (limit := settings.max_prompt_tokens) < make_settings(Settings, **chosen).max_prompt_tokens:
+        flags += ["--max-prompt-tokens", str(limit)]
     _validate(
         policy, source, replace(settings, max_new_tokens=max(longest, settings.max_new_tokens))
     )
@@ -134,8 +137,12 @@ def warmstart(
 
 
 def _fitted(settings: Settings, choose_rank: bool) -> Settings:
-    """With what it takes to fit a pretrained model into this machine's memory."""
-    config, device = loading.load_config(settings), loading.choose_device(settings.device)
+    """With what it takes to fit a pretrained model's context, and this machine's memory."""
+    config = loading.load_config(replace(settings, max_prompt_tokens=1))
+    positions = getattr(config, "max_position_embeddings", math.inf)
+    if positions < settings.max_prompt_tokens + settings.max_new_tokens:
+        settings = replace(settings, max_prompt_tokens=positions // 2)  # a teacher needs more
+    device = loading.choose_device(settings.device)
     settings = loading._with_dtype(settings, config, device)
     options = [(0, False), (0, True), (16, True)] if choose_rank else []
     for rank, checkpointing in options or [(settings.lora_rank, x) for x in (False, True)]:
@@ -169,7 +176,7 @@ def _from_nothing(source: Demonstrator | Lessons, settings: Settings, steps: int
         everywhere = source.examples(random.Random(seed), source.env.tasks("train"))
         sample = list(islice(everywhere, min(30_000, 100 * steps)))
         return real_warmstart._imitate(source.env, sample, stream, steps, seed)
-    sample = list(islice(stream, 20_000 if env in STEPS else 5000))
+    sample = list(islice(stream, _SAMPLE if env in STEPS else _SAMPLE // 4))
     known = _PLAYERS[env][1] if env in _PLAYERS and settings.data == "generated" else ""
     model, tokenizer = new_model(source.env, sample, known or _varying_words(sample), seed)
     return imitate(model, tokenizer, source.env, stream, steps, muon=False)
@@ -208,7 +215,7 @@ def _train(
     schedule = transformers.get_linear_schedule_with_warmup(policy.optimizer, steps // 20, steps)
     losses = []
     for step in trange(1, steps + 1, disable=None, leave=False):
-        turns = [_turn(world, policy.chat, x) for x in islice(stream, size)]
+        turns = [_turn(world, policy, x) for x in islice(stream, size)]
         loss = -policy.forward(turns).logprobs.mean()
         loss.backward()
         matrices.step(rate=5 * float(schedule.get_last_lr()[0]))
@@ -281,8 +288,9 @@ def _texts(world: Env, example: Example) -> list[str]:
     return [before, f"user\n{situation}\n{inside}{world.instruction}", "assistant\n", example.reply]
 
 
-def _turn(world: Env, chat: Chat, example: Example) -> Turn:
-    prompt = chat.prompt(world, example.task, example.history, example.now, limit=2048)
+def _turn(world: Env, policy: Policy, example: Example) -> Turn:
+    chat, limit = policy.chat, min(policy.settings.max_prompt_tokens, 2048)
+    prompt = chat.prompt(world, example.task, example.history, example.now, limit)
     prompt = chat.with_privileged(prompt, example.privileged, example.inside)
     reply_ids = chat.encode(example.reply) + chat.end_ids[:1]
     return Turn(example.now, prompt, reply_ids, example.reply, "", True, example.now)

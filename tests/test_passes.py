@@ -1,0 +1,121 @@
+"""Work that is shared or skipped changes no result, and a run keeps its precision."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+import common
+import estimate
+import grpo
+import loading
+import passes
+from envs import SearchQA
+from settings import Settings, make_settings, parse_settings
+from tests.helpers import load_policy, sample_batch, small, take_gradient, train
+
+PROMPTS = [[5, 6, 7, 8, 9, 10], [5, 6, 7, 11], [5, 6, 7, 8, 9, 10], [12, 6], [5, 6, 7, 8]]
+REPLIES = [[20, 21, 22], [20], [20, 21, 23], [24, 25], [9, 10, 20]]
+
+
+def random_model(architecture, **config):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 40}
+    sizes |= {"intermediate_size": 32, "num_key_value_heads": 2, "initializer_range": 0.2}
+    sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "sliding_window": None}
+    config = transformers.AutoConfig.for_model(architecture, **sizes | config)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize(
+    "architecture, config, as_tree",
+    [
+        *((name, {}, True) for name in passes._TREE_ARCHITECTURES),
+        ("mistral", {"sliding_window": 3}, False),
+        ("bloom", {}, False),
+    ],
+)
+@torch.no_grad()
+def test_packed_turns_are_read_and_continued_as_each_is_alone(architecture, config, as_tree):
+    model, settings = random_model(architecture, **config), small(max_new_tokens=4)
+
+    def alone(prompt, reply):
+        return model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+
+    hidden = passes.hidden_states(model, PROMPTS, REPLIES, settings)
+    expected = torch.cat(list(map(alone, PROMPTS, REPLIES)))
+    assert torch.allclose(passes.logits(model, hidden, settings), expected, atol=1e-4)
+    sampled = passes.generate(model, PROMPTS, [2], 1.0, settings)
+    for prompt, reply, known in zip(PROMPTS, sampled, passes._known_logprobs(sampled), strict=True):
+        expected = alone(prompt, reply).log_softmax(-1)[range(len(reply)), reply]
+        assert torch.allclose(known, expected, atol=1e-4)
+    places = {place for path in passes._tree(model, PROMPTS).paths for place in path}
+    assert (len(places) < sum(map(len, PROMPTS))) == as_tree
+
+
+def test_idle_turns_get_no_pass_and_the_gradient_is_the_same(models):
+    chosen = {"model": models["qwen3"], "kl_coef": 0, "entropy_coef": 0, "minibatch_turns": 100}
+    policy = load_policy(settings := small(grpo.Settings, **chosen))
+    batch = sample_batch(policy)
+    for turn in common.turns_of(batch[settings.group_size :]):  # the second group ties
+        turn.outcome = replace(turn.outcome, reward=0.0)
+    credits, _ = grpo.credit(batch, policy.score, settings, {})
+    idle, gradients, read = common.idle_turns(credits, settings), [], []
+    for skipped in (idle, set()):
+        (minibatch,) = common.minibatches(batch, settings, skipped)
+        for micro in minibatch.micro_batches:
+            common.grpo_loss(policy.forward(micro.turns), micro, credits, settings)[0].backward()
+        gradients.append(take_gradient(policy))
+        read.append({turn for micro in minibatch.micro_batches for turn in micro.turns})
+    assert read[1] - read[0] == idle == set(common.turns_of(batch[settings.group_size :]))
+    assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[1].norm()
+    for term in ("kl_coef", "entropy_coef"):
+        assert not common.idle_turns(credits, replace(settings, **{term: 0.01}))
+
+
+@pytest.mark.parametrize(
+    "native, width, given, chosen",
+    [
+        (True, 576, "auto", "bfloat16"),
+        (True, 128, "auto", "float32"),
+        (False, 576, "auto", "float32"),
+        (True, 576, "float32", "float32"),
+        (False, 128, "bfloat16", "bfloat16"),
+    ],
+)
+def test_a_cpu_computes_in_bfloat16_only_where_it_pays(monkeypatch, native, width, given, chosen):
+    monkeypatch.setattr(loading, "_has_bfloat16_instructions", lambda: native)
+    config = transformers.Qwen3Config(hidden_size=width)
+    assert loading._with_dtype(small(dtype=given), config, torch.device("cpu")).dtype == chosen
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_run_keeps_its_dtype_on_another_processor(models, tmp_path, monkeypatch, native):
+    monkeypatch.setattr(loading, "_WIDE", 1)
+    monkeypatch.setattr(loading, "_has_bfloat16_instructions", lambda: native)
+    whole = train(grpo, tmp_path / "whole", model=models["qwen3"], updates=2)
+    train(grpo, run := tmp_path / "run", model=models["qwen3"])
+    monkeypatch.setattr(loading, "_has_bfloat16_instructions", lambda: not native)
+    resumed = train(grpo, run, model=models["qwen3"], updates=2, resume=True, dtype="auto")
+    assert all(torch.equal(whole[name], resumed[name]) for name in whole)
+    stored = json.loads((run / "config.json").read_text())["settings"]
+    assert stored["dtype"] == ("bfloat16" if native else "float32")
+
+
+def test_the_estimate_goes_by_the_prompts_that_the_tasks_make(models):
+    settings, env = make_settings(Settings, env="searchqa", model=models["qwen3"]), SearchQA()
+    chat, tasks = loading._open_chat(settings), env.tasks("validation")
+    first = len(chat.prompt(env, tasks[0], [], env.reset(tasks[0]), 4096).ids)
+    limit = estimate._with_real_prompts(settings, chat, env, tasks).max_prompt_tokens
+    assert 1.5 * first < limit < settings.max_prompt_tokens / 3
+    env.reference_path = lambda task: None
+    assert estimate._with_real_prompts(settings, chat, env, tasks) == settings
+
+
+@pytest.mark.parametrize("gibibytes, recomputes", [(8, True), (16, False)])
+def test_a_laptop_recomputes_layers_only_with_little_memory(monkeypatch, gibibytes, recomputes):
+    memory = estimate.psutil.virtual_memory()._replace(total=gibibytes << 30)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
+    flags = ["--preset", "laptop", "--model", "some/model"]
+    assert parse_settings(Settings, flags).gradient_checkpointing == recomputes

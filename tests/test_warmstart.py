@@ -1,0 +1,181 @@
+"""What a warm start shows a model, from each source, and what it refuses."""
+
+import json
+import random
+import shlex
+from itertools import islice
+
+import pytest
+from safetensors.torch import load_file
+
+import graphopd
+import grpo
+from envs import AlfWorld, SearchQA
+from lab import _household
+from lab.__main__ import main as lab
+from lab._lessons import Lessons
+from lab._privileged import replay, swapped
+from lab._transcripts import read_wins
+from lab.warmstart import warmstart
+from settings import parse_settings
+from tests.helpers import FLAGS, distance, read_log, small, train, write_rows
+from worlds import InputError
+
+NO_PATHS = """
+from envs import Env, Observation, Task
+
+class Doors(Env):
+    def tasks(self, split):
+        return [Task(f"{split}{n}", "Leave.") for n in range(3)]
+
+    def reset(self, task):
+        return Observation("Two doors.", ACTIONS)
+
+    def step(self, action):
+        return Observation("Out.", won=action == "left", done=True)
+"""
+
+
+def examples(env, count=400, demonstrations=4, episodes="", reading=True):
+    settings = small(env=env, max_turns=15, history=15)
+    lessons = Lessons(settings, demonstrations, episodes, reading, "")
+    return lessons, list(islice(lessons.examples(random.Random(0)), count))
+
+
+@pytest.fixture(scope="module")
+def questions():
+    return SearchQA()
+
+
+@pytest.fixture
+def transcript(questions):
+    task = questions.tasks("train")[0]
+    turns = [{"action": action} for action in questions.reference_path(task)]
+    return {"task": task.id, "turns": turns}
+
+
+@pytest.mark.parametrize("env", ["searchqa", "webshop", "python"])
+def test_without_text_only_the_paths_of_the_tasks_shown_are_imitated(env):
+    lessons, shown = examples(env, 60, demonstrations=2, reading=False)
+    assert len({x.task for x in shown}) == 2 and not any(x.privileged for x in shown)
+    assert {x.task for x in shown} <= set(lessons.env.tasks("train"))
+    for x in shown:
+        action, valid = lessons.env.parse(x.reply)
+        assert valid
+        assert action.lower() == lessons.env.reference_path(x.task)[len(x.history)].lower()
+
+
+def test_a_wrong_action_is_shown_only_where_the_text_names_it():
+    lessons, shown = examples("searchqa")
+    wrong = [x for x in shown if x.reply != lessons.env.reference_path(x.task)[len(x.history)]]
+    assert 0.05 < len(wrong) / len(shown) < 0.3
+    assert all(x.reply in x.privileged for x in wrong)
+    assert {x.inside for x in wrong} == {True, False}  # a path, and a peer
+
+
+def test_a_path_that_goes_elsewhere_also_takes_from_there():
+    text = "go to shelf 1 -> take mug 1 from shelf 1 -> go to shelf 12"
+    changed = swapped(text, {"go to shelf 1": "go to desk 2"})
+    assert changed == "go to desk 2 -> take mug 1 from desk 2 -> go to shelf 12"
+
+
+def test_the_correct_player_wins_every_type_and_sooner_with_a_path():
+    env, turns = AlfWorld(), {False: [], True: []}
+    for task in (tasks := env.tasks("validation")[:60]):
+        for told in turns:
+            seen = [env.reset(task)]
+            while not seen[-1].won and len(seen) <= 50:
+                path = env.reference_path(task) * told
+                recent = [x.text for x in seen[-3:]]
+                action = _household.decide(task, recent, seen[-1].admissible, path)[1]
+                assert action in seen[-1].admissible
+                seen.append(env.step(action))
+            turns[told] += [len(seen)] * seen[-1].won
+    assert len({task.type for task in tasks}) == 6 and len(turns[False]) == len(turns[True]) == 60
+    assert sum(turns[True]) < sum(turns[False])
+
+
+def test_with_no_source_the_format_is_taught_or_one_is_asked_for(tmp_path):
+    (tmp_path / "doors.py").write_text(NO_PATHS.replace("ACTIONS", '("left", "right")'))
+    lessons, shown = examples(f"{tmp_path / 'doors.py'}:Doors", 40)
+    assert {lessons.env.parse(x.reply) for x in shown} == {("left", True), ("right", True)}
+    assert "format alone" in lessons.description and not any(x.privileged for x in shown)
+    (tmp_path / "walls.py").write_text(NO_PATHS.replace("ACTIONS", "()"))
+    with pytest.raises(InputError, match="Give --episodes"):
+        examples(f"{tmp_path / 'walls.py'}:Doors")
+
+
+@pytest.mark.parametrize("source", ["run", "evaluation"])
+def test_only_the_wins_of_a_run_or_an_evaluation_are_imitated(tmp_path, questions, source):
+    if source == "run":
+        train(grpo, tmp_path, env="searchqa", max_turns=4, max_new_tokens=16, tasks_per_update=6)
+    else:
+        flags = "--env searchqa --preset laptop --eval-split train --eval-tasks 18"
+        lab(["evaluate", *flags.split(), "--out", str(tmp_path)])
+    played = read_log(tmp_path, "episodes.jsonl" if source == "run" else "transcripts.jsonl")
+    wins = read_wins(str(tmp_path), questions, questions.tasks("train"), "")
+    shown = [episode for episodes in wins.values() for episode in episodes]
+    assert 0 < len(shown) == sum(episode["won"] for episode in played) < len(played)
+    assert all(replay(questions, x.task, x.actions)[-1].won for x in shown)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ('{"task": ', "JSON"),
+        ({"turns": "search"}, "turns"),
+        ({"turns": []}, "turns"),
+        ({"turns": [3]}, "turn"),
+        ({"turns": [{"said": "hello"}]}, "action"),
+        ({"turns": [{"action": "<answer>no</answer>"}]}, "do not win"),
+        ({"won": "perhaps"}, "true or false"),
+        ({"task": "unknown"}, "no training task"),
+        ("held out", "no training task"),
+    ],
+)
+def test_a_bad_transcript_is_refused_by_line(tmp_path, questions, transcript, change, cause):
+    change = {"task": questions.tasks("test")[0].id} if change == "held out" else change
+    path = write_rows(tmp_path / "wins.jsonl", [transcript])
+    with path.open("a") as file:
+        print(change if isinstance(change, str) else json.dumps(transcript | change), file=file)
+    with pytest.raises(InputError, match=f"wins.jsonl, line 2.*{cause}"):
+        warmstart("searchqa", str(tmp_path / "start"), episodes=str(path))
+    assert not (tmp_path / "start").exists()
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_chat_model_is_warmed_and_the_printed_command_trains_it(
+    models, tmp_path, transcript, capsys, lora_rank
+):
+    path, out = write_rows(tmp_path / "wins.jsonl", [transcript]), tmp_path / "a start"
+    chosen = {"model": models["qwen3"], "episodes": str(path), "lora_rank": lora_rank}
+    warmstart("searchqa", str(out), steps=3, eval_tasks=2, **chosen)
+    printed = capsys.readouterr().out
+    assert "won episodes on 1 training task" in printed and "flaws" not in printed
+    assert "On validation tasks: 0.0% valid replies, success 0.0% (0 of 2" in printed
+    weights = load_file(out / "model.safetensors")
+    assert distance(weights, load_file(f"{models['qwen3']}/model.safetensors")) > 1e-5
+    flags = shlex.split(printed.split("python -m graphopd")[1])
+    graphopd.main(parse_settings(graphopd.Settings, [*flags, *FLAGS, "--out", f"{out}-run"]))
+    assert read_log(f"{out}-run")[-1]["update"] == 1
+
+
+@pytest.mark.parametrize(
+    "chosen, flawed", [({}, True), ({"flaws": "off"}, False), ({"demonstrations": 5}, False)]
+)
+def test_flaws_are_planted_only_in_a_demonstration_model(
+    tmp_path, capsys, monkeypatch, chosen, flawed
+):
+    monkeypatch.setattr("lab.warmstart._SAMPLE", 100)
+    monkeypatch.setattr("lab.warmstart.shuffled", lambda stream, _: stream)
+    warmstart("searchqa", str(tmp_path), steps=1, eval_tasks=1, **chosen)
+    assert ("planted flaws" in capsys.readouterr().out) == flawed
+
+
+def test_invalid_replies_bring_the_advice_to_warm_start(models, tmp_path, capsys):
+    train(grpo, tmp_path / "run", model=models["qwen2"])
+    assert capsys.readouterr().out.count("python -m lab warmstart --model") == 1
+    for model, count in ((models["qwen2"], 1), ("tiny", 0)):
+        flags = ["--model", model, "--preset", "laptop", "--eval-tasks", "2", "--max-turns", "1"]
+        lab(["evaluate", *flags, "--out", str(tmp_path / str(count))])
+        assert capsys.readouterr().out.count("python -m lab warmstart --model") == count
