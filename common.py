@@ -192,12 +192,10 @@ def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
 def play(
     policy: Policy, env: Env, episodes: list[Episode], temperature: float, settings: Settings
 ) -> list[Episode]:
-    """Fill in the episodes' turns, a rollout batch at a time."""
-    for start in range(0, len(episodes), settings.rollout_batch):
-        playing = episodes[start : start + settings.rollout_batch]
-        with Worlds(env, settings.env_seconds) as worlds:  # a copy of env for each episode
-            seen = worlds.reset({episode: episode.task for episode in playing})
-            play_on(policy, worlds, playing, seen, temperature, settings.max_turns)
+    """Fill in the episodes' turns. A rollout batch of them play side by side."""
+    with Worlds(env, settings.env_seconds) as worlds:  # a copy of env for each episode
+        playing, seen = worlds._queue({e: e.task for e in episodes}, settings.rollout_batch)
+        play_on(policy, worlds, playing, seen, temperature, settings.max_turns)
     return episodes
 
 
@@ -221,8 +219,8 @@ def play_on(
         columns = seen, prompts, sampled, replies, actions, valid, outcomes  # as Turn's fields
         for episode, *row in zip(playing, *columns, strict=True):
             episode.turns.append(Turn(*row))
-        playing = [e for e in playing if not e.is_over(max_turns)]
-        seen = [episode.turns[-1].outcome for episode in playing]
+        going_on = {e: e.turns[-1].outcome for e in playing if not e.is_over(max_turns)}
+        playing, seen = worlds._refill(going_on)  # waiting episodes take the others' places
 
 
 def _prompt(policy: Policy, env: Env, episode: Episode, now: Observation) -> Prompt:

@@ -188,17 +188,17 @@ _TINY_MODEL = {"learning_rate": 1e-4, "max_new_tokens": 16, "micro_batch": 32, "
 _TINY_MODEL |= {"gradient_checkpointing": False}
 # A small pretrained model on a CPU. Without KL and entropy terms, tied groups need no pass.
 _PRETRAINED_LAPTOP = {
-    "updates": 10,
+    "updates": 8,
     "tasks_per_update": 4,
     "minibatch_turns": 48,
-    "learning_rate": 2e-5,
+    "learning_rate": 3e-5,
     "max_new_tokens": 32,
     "kl_coef": 0.0,
     "entropy_coef": 0.0,
     "micro_batch": 8,
-    "eval_tasks": 128,
+    "eval_tasks": 96,
     "eval_every": 0,
-    "save_every": 5,
+    "save_every": 4,
 }
 _AMPLE_MEMORY = 12 << 30  # bytes, from which such a model's layers are not recomputed
 _LORA = {"learning_rate": 1e-5}  # ours: adapters need larger steps than all weights do
@@ -231,9 +231,9 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
     if _is_tiny((values | chosen).get("model", cls.model)):
         values |= _TINY_MODEL | (cls.LAPTOP if preset == "laptop" else {})
     elif preset == "laptop":
-        values |= _PRETRAINED_LAPTOP | ({"learning_rate": 2e-4} if adapters else {})
+        values |= _PRETRAINED_LAPTOP | ({"learning_rate": 3e-4} if adapters else {})
         if env == "searchqa" and (values | chosen)["data"] == "generated":
-            values["micro_batch"] = 16  # its prompts are short, and most are shared
+            values["micro_batch"] = 12  # its prompts are short, and most are shared
         values["gradient_checkpointing"] = psutil.virtual_memory().total < _AMPLE_MEMORY
     elif adapters:
         values |= _LORA

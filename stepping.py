@@ -7,6 +7,7 @@ import copy
 import multiprocessing
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -32,6 +33,8 @@ class Worlds:
     def __init__(self, env: Env, seconds: float) -> None:
         self._env, self._seconds = env, seconds
         self._playing: dict[Hashable, tuple[Task, Env]] = {}
+        self._waiting: deque[tuple[Hashable, Task]] = deque()
+        self._places = 0
 
     def __enter__(self) -> "Worlds":
         return self
@@ -54,8 +57,23 @@ class Worlds:
         return [self._call_here(task, partial(read, task), self._seconds) for task in tasks]
 
     def reset(self, tasks: dict[Any, Task]) -> list[Observation]:
-        self._playing = {episode: (task, copy.copy(self._env)) for episode, task in tasks.items()}
-        return self._call([(task, partial(w.reset, task)) for task, w in self._playing.values()])
+        started = {episode: (task, copy.copy(self._env)) for episode, task in tasks.items()}
+        self._playing |= started
+        return self._call([(task, partial(w.reset, task)) for task, w in started.values()])
+
+    def _queue(self, tasks: dict[Any, Task], places: int) -> tuple[list[Any], list[Observation]]:
+        """Start as many episodes as there are places. Returns them, and what they see."""
+        self._waiting, self._places = deque(tasks.items()), places
+        return self._refill({})
+
+    def _refill(self, going_on: dict[Any, Observation]) -> tuple[list[Any], list[Observation]]:
+        """Close the other episodes' worlds, and give their places to those that wait."""
+        if self._waiting and (free := min(self._places - len(going_on), len(self._waiting))):
+            ended = [episode for episode in self._playing if episode not in going_on]
+            self._call([(task, world.close) for task, world in map(self._playing.pop, ended)])
+            tasks = dict(self._waiting.popleft() for _ in range(free))
+            going_on = going_on | dict(zip(tasks, self.reset(tasks), strict=True))
+        return list(going_on), list(going_on.values())
 
     def step(self, episodes: Sequence[Hashable], actions: Sequence[str]) -> list[Observation]:
         pairs = zip(map(self._playing.__getitem__, episodes), actions, strict=True)
