@@ -1,6 +1,7 @@
 """What the wrappers in envs.py wrap: simulators, data readers and task generators. No torch."""
 
 import os
+import tempfile
 from pathlib import Path
 
 
@@ -16,3 +17,12 @@ def user_path(text: str) -> Path:
     except OSError as error:
         raise InputError(f"cannot use the path {text}: {error.strerror}.") from error
     return path
+
+
+def _check_writable(out: Path) -> None:
+    """By trying it, in the nearest folder that exists. Nothing is left there."""
+    folder = next(place for place in (out, *out.absolute().parents) if place.is_dir())
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {out}: {error.strerror}. Change --out.") from error
