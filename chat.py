@@ -3,10 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from envs import Env, Observation, Task
 from worlds import InputError
+
+# For templates that print the date. With the real one, a run would change at midnight.
+_TODAY = datetime(2025, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Chat:
         return replace(prompt, ids=self.encode(self._defuse(f"{text}\n\n")) + prompt.ids)
 
     def encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # tokenizers refuse half a surrogate pair
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, reply_ids: list[int]) -> str:
@@ -73,7 +78,8 @@ class Chat:
 
     def _template(self, text: str) -> str:
         options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-        return self.tokenizer.apply_chat_template([{"role": "user", "content": text}], **options)
+        message = [{"role": "user", "content": text}]
+        return self.tokenizer.apply_chat_template(message, strftime_now=_TODAY.strftime, **options)
 
     def _defuse(self, text: str) -> str:
         """History repeats what the model wrote, where "<|im_end|>" must not end the message."""

@@ -6,6 +6,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import json
+import logging
 import math
 import numbers
 import sys
@@ -17,24 +18,38 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
+import console
 from envs import AlfWorld, Env, Observation, PythonTool, Reference, SearchQA, Task, WebShop
 from settings import Settings
 from worlds import InputError, user_path
 from worlds.python.interpreter import Limits
 
+_MAX_OBSERVATION = 100_000  # characters, with those of the admissible actions
 
-def make_env(settings: Settings) -> Env:
-    data = settings.data
+
+class _Say(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.say(record.getMessage())
+
+
+def make_env(settings: Settings, folder_name: str = "") -> Env:
+    """`folder_name` is the one that --data had when a run began, since tasks are named after it."""
+    data, readers = settings.data, logging.getLogger("worlds")
+    readers.handlers = [_Say()]  # they tell which files went where
+    readers.setLevel(logging.INFO)
     if settings.env == "alfworld":
         return AlfWorld(data, settings.engine)
     settings.require("engine", settings.engine == "builtin", "builtin without --env alfworld")
     if settings.env == "webshop":
         return WebShop(data, settings.goals, settings.split_by)
     if settings.env == "searchqa":
-        return SearchQA(data, settings.retriever, settings.max_turns)
+        return SearchQA(data, settings.retriever, settings.max_turns, folder_name)
     if settings.env == "python":
         seconds, megabytes = settings.tool_seconds, settings.tool_megabytes
-        return PythonTool(data, Limits(seconds, megabytes, settings.max_turns, settings.sandbox))
+        limits = Limits(seconds, megabytes, settings.max_turns, settings.sandbox)
+        return PythonTool(data, limits, folder_name)
     return Checked(_own_class(settings.env), data)
 
 
@@ -156,18 +171,22 @@ class Checked(Env):
         self._require(method, isinstance(seen, Observation), "return an Observation", seen)
         self._require(method, isinstance(seen.text, str), "give its Observation text", seen.text)
         self._require(method, _texts(seen.admissible), "list admissible texts", seen.admissible)
-        for number in (seen.reward, 0 if seen.score is None else seen.score):
+        size = len(seen.text) + sum(map(len, seen.admissible))
+        rule = f"keep an observation and its actions within {_MAX_OBSERVATION:,} characters"
+        self._require(method, size <= _MAX_OBSERVATION, rule, size)
+        for number in _plain([seen.reward, 0 if seen.score is None else seen.score]):
             finite = isinstance(number, numbers.Real) and math.isfinite(number)
             self._require(method, finite, "give a finite number as reward or score", number)
         self._admissible = tuple(seen.admissible)
         return replace(  # plain values, since episodes are logged as JSON
             seen,
+            text=seen.text.encode(errors="replace").decode(),  # half a surrogate pair becomes "?"
             admissible=self._admissible,
             reward=float(seen.reward),
             won=bool(seen.won),
             done=bool(seen.done),
             score=None if seen.score is None else float(seen.score),
-            state=json.loads(self._guard(method, json.dumps, seen.state)),
+            state=json.loads(self._guard(method, lambda: json.dumps(_plain(seen.state)))),
         )
 
     def _check_independence(self, task: Task, other: Task) -> None:
@@ -207,6 +226,15 @@ class Checked(Env):
     def _fault(self, method: str, what: str) -> InputError:
         task = f" (task {self._task_id})" if self._task_id else ""
         return InputError(f"{self._class.__name__}.{method}() {what}{task}.")
+
+
+def _plain(value: Any) -> Any:
+    """With Python's own numbers and lists in place of numpy's."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _texts(values: Any) -> bool:

@@ -267,8 +267,14 @@ class SearchQA(_ToolUse):
         "or give a short answer, as in <answer>Lisbon</answer>."
     )
 
-    def __init__(self, data: str = "generated", retriever: str = "", max_turns: int = 4) -> None:
-        self._splits, self._retriever = collection.load(data, retriever)
+    def __init__(
+        self,
+        data: str = "generated",
+        retriever: str = "",
+        max_turns: int = 4,
+        folder_name: str = "",
+    ) -> None:
+        self._splits, self._retriever = collection.load(data, retriever, folder_name)
         self._questions = {each.id: each for split in self._splits.values() for each in split}
         self._max_turns, self.threads = max_turns, 8 if retriever else 1
 
@@ -295,7 +301,8 @@ class SearchQA(_ToolUse):
         question = self._questions[task.id]
         queries = collection.reference_queries(question, self._retriever, self._max_turns - 1)
         searches = [f"<search>{query}</search>" for query in queries]
-        return [*searches, f"<answer>{question.answers[0]}</answer>"] if queries else None
+        answer = next(filter(str.strip, question.answers))
+        return [*searches, f"<answer>{answer}</answer>"] if queries else None
 
     def reference(self, task: Task) -> Reference | None:
         replayed, target = super().reference(task), {"answers": self._questions[task.id].answers}
@@ -315,8 +322,11 @@ class PythonTool(_ToolUse):
     )
     threads = 4
 
-    def __init__(self, data: str = "generated", limits: Limits | None = None) -> None:
-        self._limits, self._splits = limits or Limits(), problems.load(data)
+    def __init__(
+        self, data: str = "generated", limits: Limits | None = None, folder_name: str = ""
+    ) -> None:
+        self._limits, self._splits = limits or Limits(), problems.load(data, folder_name)
+        self._generated, self._asks_for_line = data == "generated", False
         self._problems = {each.id: each for split in self._splits.values() for each in split}
         self._interpreter = Interpreter(self._limits)
         self._interpreter.run("")  # a sandbox that does not work fails now
@@ -328,12 +338,15 @@ class PythonTool(_ToolUse):
     def reset(self, task: Task) -> Observation:
         self.close()
         self._interpreter = Interpreter(self._limits)
+        self._asks_for_line = "Answer:" in task.text  # as DAPO's rows do
         return super().reset(task)
 
     def step(self, action: str) -> Observation:
         tag, content = self._read(action)
         if tag == "answer":
             answer = self._problems[self._task.id].answer
+            if self._generated:  # math-verify would accept the calculation in place of its result
+                return self._answered(python_rules.as_number(content) == int(answer))
             return self._answered(python_rules.is_correct(content, answer))
         return Observation(self._interpreter.run(content) if tag == "python" else "")
 
@@ -341,7 +354,7 @@ class PythonTool(_ToolUse):
         self._interpreter.close()
 
     def parse(self, reply: str, prefill: str = "") -> tuple[str, bool]:
-        return python_rules.parse_reply(reply)
+        return python_rules.parse_reply(reply, prefill, self._asks_for_line)
 
     def reference_path(self, task: Task) -> list[str] | None:
         """The worked solution's calculations, a cell each."""

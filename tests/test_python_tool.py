@@ -14,6 +14,7 @@ from envs import PythonTool
 from stepping import Worlds
 from tests.helpers import play, write_rows
 from worlds import InputError
+from worlds.python import _marker
 from worlds.python.interpreter import Interpreter, Limits
 from worlds.python.rules import is_correct, parse_reply
 
@@ -108,6 +109,9 @@ def test_episodes_are_separate_and_repeat_exactly():
         ("<ANSWER> 7 </ANSWER>", "<answer>7</answer>", True),
         (r"\boxed{1}, no, \boxed{\frac{1}{2}}", r"<answer>\frac{1}{2}</answer>", True),
         ("<python>print(1)", "", False),
+        (r"\boxed{\frac{\sqrt{3}}{2}}", r"<answer>\frac{\sqrt{3}}{2}</answer>", True),
+        ("<answer>1</answer>?</think><answer>2</answer>", "<answer>2</answer>", True),
+        ("Answer: 7", "", False),
     ],
 )
 def test_parsing(reply, action, valid):
@@ -125,12 +129,42 @@ def test_parsing(reply, action, valid):
         ("-1,200", ["-1200", "−1,200", r"-1{,}200"], ["1200", "-1.200"]),
         ("0.5", [".5", "1/2", r"\dfrac{1}{2}"], ["1/0", "5", "9" * 5000]),
         ("B", ["b", "(B)", "B. a gas", r"\boxed{\text{B}}"], ["A", "B or C", "Boron", ""]),
+        ("C", ["C. vitamins A and B"], ["C. or D.", "(C) (A)", "C) x, A) y"]),
+        ("42", ["42 jars", "x = 42", "42°"], ["42 million", r"42 \text{ or 13}", "40 2", "42, 13"]),
+        ("1e-07", ["0.0000001", "10^{-7}"], [r"2 \cdot 10^{-7}"]),
+        (r"3\sqrt{13}", [r"\sqrt{117}"], ["3", "10.8"]),
+        (r"\left( 3, \frac{\pi}{2} \right)", [r"(3, \pi/2)"], [r"(\pi/2, 3)"]),
+        (r"\text{east}", ["East"], ["west"]),
     ],
 )
 def test_marking(answer, right, wrong):
     assert all(is_correct(x, answer) for x in right) and not any(
         is_correct(x, answer) for x in wrong
     )
+
+
+def test_a_thought_that_the_chat_template_opened_is_not_played():
+    assert parse_reply(r"Perhaps \boxed{1}, or", prefill="<think>\n") == ("", False)
+    assert parse_reply(r"\boxed{1}", prefill="<think>\n\n</think>") == ("<answer>1</answer>", True)
+
+
+def test_marking_runs_no_code_and_outlasts_a_huge_power_and_a_signal(tmp_path, monkeypatch):
+    code = f"__import__('os').mkdir('{tmp_path}/x')"
+    assert not any(is_correct(x, "x + 1") for x in (code, rf"\text{{{code}}} + 1"))
+    assert not list(tmp_path.iterdir())
+    child = _marker.equal.__self__._child
+    child._process.terminate()
+    assert is_correct("1 + x", "x + 1")
+    with monkeypatch.context() as patch:
+        patch.setattr(child, "_limits", Limits(seconds=0.3))
+        assert not is_correct("9^{9^{9^{9}}}", "42")
+    assert is_correct("1 + x", "x + 1")
+
+
+def test_a_generated_task_wants_the_result_and_not_the_calculation():
+    env = PythonTool()
+    task = env.tasks("test")[0]
+    assert not play(env, task, [f"<answer>{task.digest}+0</answer>"])[1].won
 
 
 def test_every_layout_of_problems(tmp_path):
@@ -150,10 +184,6 @@ def test_every_layout_of_problems(tmp_path):
         assert play(env, task, [f"<answer>{answer}</answer>"])[1].won and not env.reference(task)
         letters.append(answer)
     assert set(letters) == {25, 70, *"ABCD"} and PythonTool(str(tmp_path)).tasks("test")[-1] == task
-
-    write_rows(tmp_path / "math.jsonl", [solved, {"problem": "R?", "answer": r"\sqrt{2}"}])
-    with pytest.raises(InputError, match="math.jsonl, line 2: .* not a number"):
-        PythonTool(str(tmp_path))
 
 
 def test_the_real_problems(real_questions):

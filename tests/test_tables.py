@@ -29,13 +29,15 @@ def read(path):
         ("a.jsonl", "\n".join(LINES).replace('"1"', "1.0").replace("answer", " ANSWER")),
         ("a.csv", CSV),
         ("a.csv", f"My export\n\n{CSV},\n"),
+        ("a.csv", f"Questions; final, 2 rows\n{CSV}"),
+        ("a.csv", 'Question;answer;note, if any\n"Où,\nou quand?";1\n"b; c";2'),
         ("a.csv", 'sep=;\nQuestion;answer\n"Où,\nou quand?";1\n"b; c";2'),
         ("a.tsv", 'Question\tanswer\n"Où,\nou quand?"\t1\nb; c\t2'),
     ],
 )
-def test_ordinary_forms(tmp_path, name, text, encoding, newline):
+def test_ordinary_forms(tmp_path, name, text, encoding, newline, caplog):
     (tmp_path / name).write_text(text, encoding, newline=newline)
-    assert read(tmp_path / name) == [tuple(row.values()) for row in ROWS]
+    assert read(tmp_path / name) == [tuple(row.values()) for row in ROWS] and not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -51,9 +53,10 @@ def test_ordinary_forms(tmp_path, name, text, encoding, newline):
         ("a.csv", f"{CSV}d,e,3".encode(), "line 5: it has 3 cells"),
         ("a.csv", f'{CSV}"d,3'.encode(), "line 5: it is not CSV"),
         ("a.jsonl", b"\n", "no rows"),
+        ("a.csv", b"", "no rows"),
         ("a.parquet", b"cut short", "pyarrow|not parquet"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_faults(tmp_path, name, content, named):
     (tmp_path / name).write_bytes(content)
@@ -61,9 +64,10 @@ def test_faults(tmp_path, name, content, named):
         read(tmp_path / name)
 
 
-def test_excels_encoding_and_the_size_limit(tmp_path, monkeypatch):
+def test_excels_encoding_and_the_size_limit(tmp_path, monkeypatch, caplog):
     (tmp_path / "a.csv").write_text(CSV, "cp1252")
     assert read(tmp_path / "a.csv")[0][0].startswith("Où")
+    assert "a.csv is not Unicode" in caplog.text
     monkeypatch.setattr(tables, "MAX_FILE_BYTES", 10)
     with pytest.raises(InputError, match="over the limit"):
         read(tmp_path / "a.csv")

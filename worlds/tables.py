@@ -1,27 +1,39 @@
 """Rows from the files that users bring: JSON lines, JSON, CSV and parquet."""
 
-import codecs
 import csv
+import io
 import json
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from worlds import InputError
+from worlds._splits import (  # noqa: F401 (users import them from here)
+    Item,
+    data_files,
+    data_set_of,
+    held_out,
+    is_corpus,
+    split_of,
+)
 
 MAX_FILE_BYTES = 1_000_000_000
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_SPLIT_WORDS = {"train": "train", "test": "test"}
-_SPLIT_WORDS |= dict.fromkeys(["dev", "val", "valid", "validation"], "validation")
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_SEPARATORS = "\t;|,"  # by preference: a comma is the likeliest to be part of a heading
+_HEADING = re.compile(r'(?i)(^|[\t;|,])[" ]*(question|problem|contents|text)[" ]*([\t;|,]|\s*$)')
+# Most TSV quotes nothing, so a cell may just begin with a quotation.
+_QUOTATION_FIRST = re.compile(r'(?<![^\t\n])"[^"\t\n]+"[^"\t\n][^\t\n]*')
 
 
 @dataclass(frozen=True)
 class Row:
     where: str  # "FILE, line 3"
     fields: Any
+    separator: str = ""  # between the cells, if the row is from CSV
 
     def get(self, *paths: str) -> Any:
         """The value at the first of these dotted paths that has one. Names ignore case."""
@@ -58,61 +70,8 @@ class Row:
         return InputError(f"{self.where}: {reason}. Mend that row or remove it.")
 
 
-class _Question(Protocol):
-    @property
-    def id(self) -> str: ...
-    @property
-    def text(self) -> str: ...
-
-
-Item = TypeVar("Item", bound=_Question)
-
-
 def fold(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
-def data_files(folder: Path) -> list[Path]:
-    """The folder's tables. If it has none but a corpus, those of its subfolders too."""
-    if not folder.is_dir():
-        raise InputError(f"--data: {folder} is not a folder. Name the folder that holds the files.")
-    own, below = (
-        sorted(p for p in folder.glob(pattern) if p.suffix.lower() in _SUFFIXES and p.is_file())
-        for pattern in ("[!.]*", "[!.]*/[!.]*")
-    )
-    return own + below if all(map(is_corpus, own)) else own
-
-
-def is_corpus(path: Path) -> bool:
-    return path.stem.lower() in ("corpus", "wiki-18")
-
-
-def split_of(path: Path) -> str | None:
-    """The split that a word of the file's name gives: train, validation or test."""
-    words = re.findall("[a-z]+", path.stem.lower())
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
-
-
-def data_set_of(path: Path) -> str:
-    """What stands before the split in the file's name, or else the name of its folder."""
-    split = rf"(?<![a-z])(?:{'|'.join(_SPLIT_WORDS)})(?![a-z])"
-    return re.split(split, path.stem.lower())[0].strip("_-. ") or path.resolve().parent.name
-
-
-def held_out(splits: dict[str, list[Item]]) -> dict[str, list[Item]]:
-    """Each split sorted by id and without repeats, and training without any held-out text."""
-
-    def key(item: Item) -> str:
-        return " ".join(item.text.lower().split()).rstrip("?")
-
-    reserved = {key(item) for split in splits if split != "train" for item in splits[split]}
-    kept = {}
-    for split, items in splits.items():
-        by_id = {item.id: item for item in items if split != "train" or key(item) not in reserved}
-        if not by_id:
-            raise InputError("--data: every training question is also a held-out one. Part them.")
-        kept[split] = [by_id[name] for name in sorted(by_id)]
-    return kept
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -130,22 +89,24 @@ def read_rows(path: Path) -> Iterator[Row]:
     except UnicodeError as error:
         lines = enumerate(path.read_bytes().splitlines(), 1)
         bad = next((n for n, line in lines if "\ufffd" in line.decode(errors="replace")), 1)
-        raise InputError(f"{path}, line {bad}: it is not UTF-8. Save the file so.") from error
+        raise InputError(f"{path}, line {bad}: it is not UTF-8; save it as UTF-8.") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}. Fetch it again.") from error
     if not count:
         raise InputError(f"{path} has no rows. Fill it or remove it.")
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(2)
-    return "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+def _holds(path: Path, *fields: str) -> bool:
+    """Whether the file is a table whose first row has one of these fields."""
+    with suppress(InputError):
+        return next(read_rows(path)).get(*fields) is not None
+    return False
 
 
 def _json_rows(path: Path) -> Iterator[Row]:
     """One object per line is streamed. An array, or objects over several lines, is read whole."""
-    with path.open(encoding=_encoding(path)) as file:
+    with path.open("rb") as binary:
+        file = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)))
         started = False
         for number, raw in enumerate(file, 1):
             if not (line := raw.strip().lstrip("\ufeff")):  # joined files keep their BOMs
@@ -176,34 +137,38 @@ def _json_values(path: Path, text: str, line: int) -> Iterator[Row]:
 
 
 def _csv_rows(path: Path) -> Iterator[Row]:
-    encoding = _encoding(path)
+    from bs4.dammit import UnicodeDammit
+
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    if "utf" not in str(decoded.original_encoding) or decoded.contains_replacement_characters:
+        warning = f"Warning: {path} is not Unicode. Its accents may be misread: save it as UTF-8."
+        logging.getLogger(__name__).warning(warning)
+    lines = io.StringIO(decoded.unicode_markup, newline=None).readlines() or [""]
+    # A title may stand above the headings.
+    first = max(lines[:20], key=lambda x: (bool(_HEADING.search(x)), bool(re.search("[\t;|,]", x))))
+    sniffer, above = csv.Sniffer(), lines.index(first)
+    sniffer.preferred = list(_SEPARATORS)
+    line = above + 1
     try:
-        path.read_text(encoding)
-    except UnicodeError:
-        encoding = "cp1252"  # what Excel on Windows calls plain CSV
-    with path.open(encoding=encoding, newline="") as file:
-        lines = file.readlines()
-    if lines and re.fullmatch(r"sep=.\s*", lines[0]):
-        lines[0] = "\n"
-    delimiter = max(",;\t|", key="".join(lines[:20]).count)
-    headings = (line for line in lines[:20] if re.search("question|problem", line, re.IGNORECASE))
-    if heading := next((line for line in headings if re.search("[,;\t|]", line)), None):
-        delimiter = max(",;\t|", key=heading.count)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    header: Sequence[str] = []
-    line = 1
-    try:
+        separator = sniffer.sniff(f"{first.strip()},", _SEPARATORS).delimiter  # one column has none
+        if separator == "\t":
+            lines = [_QUOTATION_FIRST.sub(_quoted, each) for each in lines]
+        reader = csv.reader(lines[above:], delimiter=separator, skipinitialspace=True, strict=True)
+        header = next(reader)
+        line += reader.line_num
         for cells in reader:
-            row = Row(f"{path}, line {line}", dict(zip(header, cells, strict=False)))
-            line, filled = reader.line_num + 1, sum(bool(cell.strip()) for cell in cells)
-            if not header:
-                header = cells if filled > 1 else []  # a title may stand above the header
-            elif any(cell.strip() for cell in cells[len(header) :]):
+            row = Row(f"{path}, line {line}", dict(zip(header, cells, strict=False)), separator)
+            line = above + reader.line_num + 1
+            if any(cell.strip() for cell in cells[len(header) :]):
                 raise row.error(f"it has {len(cells)} cells under {len(header)} headings")
-            elif filled and cells != header:
+            if any(cell.strip() for cell in cells) and cells != header:
                 yield row
     except csv.Error as error:
         raise Row(f"{path}, line {line}", {}).error(f"it is not CSV ({error})") from error
+
+
+def _quoted(cell: re.Match) -> str:
+    return '"' + cell[0].replace('"', '""') + '"'
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from worlds import InputError
+from worlds._splits import log
 from worlds.alfworld.room import Room, parse_room
 
 SPLITS = ("train", "valid_seen", "valid_unseen")
@@ -54,6 +55,7 @@ def read_split(folder: Path, split: str) -> list[Game]:
             f"no solvable games match {folder}/json_2.1.1/{split}/*/*/game.tw-pddl. Give --data "
             "the folder that holds json_2.1.1, or use --data official to download the games."
         )
+    log.info(f"  {split}: {len(games):,} from {root / split}")
     return sorted(games, key=lambda game: game.id)
 
 

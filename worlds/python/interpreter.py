@@ -53,10 +53,10 @@ class Interpreter:
         self._limits = limits
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(self, code: str) -> str:
+    def run(self, code: str, seconds: float = 0) -> str:
         if self._process is None:
             self._start()
-        output, timed_out = self._exchange(code, self._limits.seconds)
+        output, timed_out = self._exchange(code, seconds or self._limits.seconds)
         if output is not None:
             return output
         self.close()

@@ -4,20 +4,31 @@ import hashlib
 import random
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from worlds import InputError, hub, user_path
-from worlds.python.rules import as_number
-from worlds.tables import Row, data_files, data_set_of, held_out, read_rows, split_of
+from worlds._splits import Table, held_out, log, name_unread, tables_in
+from worlds.python.rules import as_number, is_correct
+from worlds.tables import Row, _holds, read_rows
 
 _OFFICIAL = "openai/gsm8k", [f"main/{split}-00000-of-00001.parquet" for split in ("train", "test")]
 OPENINGS = {"*": "Multiply {a} by {b}", "+": "Add {a} and {b}", "**2+": "Square {a} and add {b}"}
 CLOSINGS = {"*": "multiply by", "+": "add", "-": "subtract"}
+_QUESTION = ("question", "problem", "prompt")
+# Answers that would pass for LaTeX, but that no reply could equal as they were meant.
+_NO_MATHS = re.compile(
+    r"[-–—?.]*|n\.?/?a\.?|nan|-?inf|null|tbd|todo|#[A-Z/0]+[!?]?"  # what stands for an empty cell
+    r"|[\d.,]+-|[０-９．－]+|(about|approx\.?|ca\.) .*",
+    re.IGNORECASE,
+)
+_PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{3,} [a-z]{2,} ")
+_SHEET_NUMBER = re.compile(r"[-+$€£]?\d+(([.\s'’]\d{3})+(,\d+)?|,\d+)\s?[%$€£]?|\(\d+(\.\d+)?\)")
 
 
 @dataclass(frozen=True)
 class Problem:
     text: str
-    answer: str  # a number, or a choice's letter
+    answer: str  # a number, LaTeX, or a choice's letter
     source: str  # the data set
     calculations: list[str]  # those of the worked solution, if there is one
 
@@ -26,17 +37,31 @@ class Problem:
         return f"{self.source}/{hashlib.sha256(self.text.encode()).hexdigest()[:16]}"
 
 
-def load(data: str) -> dict[str, list[Problem]]:
+def load(data: str, folder_name: str = "") -> dict[str, list[Problem]]:
     """By split. `data` is "generated", "official" (GSM8K) or a folder. A file whose name gives no
     split, such as aime24.jsonl, is a test."""
     if data == "generated":
         return held_out(_generate())
-    paths = hub.fetch(*_OFFICIAL) if data == "official" else data_files(user_path(data))
+    if data == "official":
+        tables = [Table(path, Path(path.name), "gsm8k") for path in hub.fetch(*_OFFICIAL)]
+    else:  # a subfolder may hold tables of other things
+        tables = [
+            table
+            for table in tables_in(user_path(data), folder_name)
+            if table.split or not table.name.parent.name or _holds(table.path, *_QUESTION)
+        ]
+        name_unread(user_path(data), {table.path for table in tables})
     splits: dict[str, list[Problem]] = {}
-    for path in paths:
-        source = "gsm8k" if data == "official" else data_set_of(path)
-        problems = [parse_problem(row, source) for row in read_rows(path)]
-        splits.setdefault(split_of(path) or "test", []).extend(problems)
+    first: dict[tuple[str, str], tuple[str, str]] = {}  # (split, id) -> the answer, and its place
+    for table in tables:
+        split, problems = table.split or "test", []
+        for row in read_rows(table.path):
+            problems.append(problem := parse_problem(row, table.data_set))
+            answer, where = first.setdefault((split, problem.id), (problem.answer, row.where))
+            if answer != problem.answer and not is_correct(problem.answer, answer):
+                raise row.error(f"its question has another answer in {where}")
+        log.info(f"  {split}: {len(problems):,} from {table.name}")
+        splits.setdefault(split, []).extend(problems)
     if not splits:
         raise InputError(f"--data: {data} has no problems in JSON lines, JSON, CSV or parquet.")
     return held_out(splits)
@@ -51,10 +76,22 @@ def parse_problem(row: Row, source: str) -> Problem:
     else:
         text = row.text("question", "problem")
     solution, _, answer = row.text("answer", "reward_model.ground_truth").rpartition("####")
-    if as_number(answer) is None:
-        raise row.error(f"its answer {answer.strip()[:40]!r} is not a number")
+    _check_answer(row, answer.strip())
     calculations = re.findall(r"<<([\d.+\-*/() ]+)=[^<>]*>>", solution)
     return Problem(text, answer.strip(), source, calculations)
+
+
+def _check_answer(row: Row, answer: str) -> None:
+    # Where cells are parted by semicolons, a comma is often the decimal mark, and a point groups.
+    grouped = row.separator == ";" and re.fullmatch(r"\D?[1-9]\d{0,2}[.,]\d{3}\D*", answer)
+    if grouped or (row.separator and as_number(answer) is None and _SHEET_NUMBER.fullmatch(answer)):
+        raise row.error(
+            f"its answer {answer!r} is ambiguous. Write numbers as in -1250.5, in a file with "
+            "commas between its cells, and lists as in 1, 2"
+        )
+    prose = "\\boxed" not in answer and _PROSE.search(re.sub(r"\\text\w*\s*\{.*?\}", "", answer))
+    if prose or _NO_MATHS.fullmatch(answer):
+        raise row.error(f"its answer {answer[:40]!r} is not a number, nor other maths")
 
 
 def _multiple_choice(row: Row, source: str) -> Problem:

@@ -2,24 +2,27 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from worlds import InputError, hub, user_path
+from worlds._splits import Table, data_set_of, held_out, is_corpus, log, name_unread, tables_in
 from worlds.searchqa import generator, retrievers
 from worlds.searchqa.questions import (
     Passage,
     Question,
+    _question_tables,
     own_passages,
-    question_files,
     read_questions,
 )
 from worlds.searchqa.retrievers import Embedded, Remote
 from worlds.searchqa.rules import mentions, normalise
-from worlds.tables import data_files, held_out, is_corpus
 
 _OFFICIAL = "PeterJinGo/nq_hotpotqa_train", ["train.parquet", "test.parquet"]
 
 
-def load(data: str, url: str) -> tuple[dict[str, list[Question]], Embedded | Remote]:
+def load(
+    data: str, url: str, folder_name: str = ""
+) -> tuple[dict[str, list[Question]], Embedded | Remote]:
     """The questions by split, and their retriever. `data` is "generated", "official" or a folder.
     With a `url`, no corpus is read."""
     remote = Remote(url) if url else None
@@ -28,21 +31,29 @@ def load(data: str, url: str) -> tuple[dict[str, list[Question]], Embedded | Rem
         return held_out(splits), remote or Embedded(corpus)
     if data == "official" and not remote:
         raise InputError(f"the official corpus has 21 million passages. {retrievers.USE_A_SERVER}")
-    paths = hub.fetch(*_OFFICIAL) if data == "official" else data_files(user_path(data))
-    files = question_files(paths)
-    corpora = list(filter(is_corpus, paths))
+    if data == "official":
+        tables = [Table(x, Path(x.name), data_set_of(x)) for x in hub.fetch(*_OFFICIAL)]
+    else:
+        tables = tables_in(user_path(data), folder_name)
+    by_split = _question_tables(tables)
+    paths = [table.path for of_split in by_split.values() for table in of_split]
+    corpora = [table.path for table in tables if is_corpus(table.path)]
+    if data != "official":
+        name_unread(user_path(data), {*paths, *([] if remote else corpora)})
     if len(corpora) > 1 and not remote:
         raise InputError(f"--data: there are two corpora, {corpora[0]} and {corpora[1]}. Keep one.")
     passages: Iterable[Passage] = ()
     if corpora and not remote:
         passages = retrievers.read_corpus(corpora[0])
+        log.info(f"  corpus: {corpora[0].name}")
     elif not remote:
-        retrievers.check_size([path for of_split in files.values() for path in of_split])
+        retrievers.check_size(paths)
 
-    splits, carried = {}, dict[Passage, None]()
-    for split, of_split in files.items():
-        for question, row in (pair for path in of_split for pair in read_questions(path)):
-            splits.setdefault(split, []).append(question)
+    splits, carried = dict[str, list[Question]](), dict[Passage, None]()
+    for split, table in [(name, each) for name in by_split for each in by_split[name]]:
+        questions = []
+        for question, row in read_questions(table.path, table.data_set):
+            questions.append(question)
             if remote or corpora:
                 continue
             if not (own := list(own_passages(row))):
@@ -51,6 +62,8 @@ def load(data: str, url: str) -> tuple[dict[str, list[Question]], Embedded | Rem
                     "corpus, or give --retriever the URL of a server."
                 )
             carried |= dict.fromkeys(own)
+        log.info(f"  {split}: {len(questions):,} from {table.name}")
+        splits.setdefault(split, []).extend(questions)
     return held_out(splits), remote or Embedded(carried or passages)
 
 

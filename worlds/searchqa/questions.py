@@ -1,14 +1,18 @@
 """Questions and passages, from the layouts of FlashRAG, Search-R1, SDAR and HotpotQA."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from worlds import InputError
-from worlds.tables import Row, data_set_of, read_rows, split_of
+from worlds._splits import Table, data_set_of, is_corpus
+from worlds.tables import Row, _holds, read_rows
 
+_QUESTION = ("question", "env_kwargs.question")
 _ANSWERS = ("golden_answers", "env_kwargs.ground_truth.target", "reward_model.ground_truth.target")
 
 
@@ -38,27 +42,40 @@ class Question:
 
 
 def question_files(paths: list[Path]) -> dict[str, list[Path]]:
-    """By split. A data set without test questions is tested on its dev ones, as in the papers."""
-    named = [(path, split) for path in paths if (split := split_of(path))]
-    tested = {data_set_of(path) for path, split in named if split == "test"}
-    files: dict[str, list[Path]] = {}
-    for path, split in named:
-        stands_in = split == "validation" and data_set_of(path) not in tested
-        files.setdefault("test" if stands_in else split, []).append(path)
-    if not files:
-        raise InputError(
-            "--data: no file of questions has train, dev or test in its name, as in test.jsonl."
-        )
-    return files
+    """By split, going by the files' names alone."""
+    found = _question_tables([Table(path, Path(path.name), data_set_of(path)) for path in paths])
+    return {split: [table.path for table in tables] for split, tables in found.items()}
+
+
+def _question_tables(tables: list[Table]) -> dict[str, list[Table]]:
+    """By split. Questions whose place names none are a test. A data set without test questions is
+    tested on its dev ones, as in the papers."""
+    tested = [table.family for table in tables if table.split == "test"]
+    found: dict[str, list[Table]] = {}
+    for table in (table for table in tables if not is_corpus(table.path)):
+        if table.split or _holds(table.path, *_QUESTION):
+            stands_in = table.split == "validation" and table.family not in tested
+            found.setdefault("test" if stands_in else table.split or "test", []).append(table)
+    if not found:
+        raise InputError("--data has no file of questions, such as test.jsonl.")
+    return found
+
+
+def _answers(row: Row) -> list[str]:
+    fields = (*_ANSWERS, "answers", "answer")
+    if isinstance(cell := row.get(*fields), str) and re.fullmatch(r"(?s)\s*\[.*\]\s*", cell):
+        with suppress(ValueError, RecursionError):  # a list, as CSV holds one
+            row = Row(row.where, {_ANSWERS[0]: json.loads(cell)})
+    answers = row.texts(*fields)
+    if not any(answer.strip() for answer in answers):
+        raise row.error('it has no "golden_answers"')
+    if re.fullmatch(r"""\[(['"].*['"]|[\d.]+([, ]+[\d.]+)+)\]""", answers[0].strip(), re.DOTALL):
+        raise row.error("its answers are a list written as text; use a JSON list, or one answer")
+    return answers
 
 
 def parse_question(row: Row, data_set: str) -> Question:
-    text = row.text("question", "env_kwargs.question")
-    answers = row.texts(*_ANSWERS, "answers", "answer")
-    if not any(answer.strip() for answer in answers):
-        raise row.error('it has no "golden_answers"')
-    if re.fullmatch(r"""\[['"].*['"]\]""", answers[0].strip(), re.DOTALL):
-        raise row.error("its answers are a list written as text; use a JSON list, or one answer")
+    text, answers = row.text(*_QUESTION), _answers(row)
     source = "".join(row.texts("data_source", "env_kwargs.data_source")).strip().lower()
     facts = _pairs(row, "supporting_facts", "sent_id")
     titles = row.texts("metadata.supporting_titles") or [title for title, _ in facts]
@@ -85,8 +102,8 @@ def _pairs(row: Row, name: str, *second: str) -> list[tuple[str, object]]:
         raise row.error(f'its "{name}" does not pair each title with its {second[0]}') from None
 
 
-def read_questions(path: Path) -> Iterator[tuple[Question, Row]]:
-    data_set = data_set_of(path)
+def read_questions(path: Path, data_set: str = "") -> Iterator[tuple[Question, Row]]:
+    data_set = data_set or data_set_of(path)
     return ((parse_question(row, data_set), row) for row in read_rows(path))
 
 

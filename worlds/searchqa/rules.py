@@ -32,7 +32,13 @@ def normalise(text: str) -> str:
 
 
 def exact_match(prediction: str, answers: Iterable[str]) -> bool:
-    return normalise(prediction) in map(normalise, answers)
+    """An answer that normalises to nothing, such as "A" or "The The", must be spelt out."""
+
+    def key(text: str) -> str:
+        words = " ".join(text.lower().translate(_NO_PUNCTUATION).split())
+        return normalise(text) or words or text.strip()
+
+    return bool(prediction.strip()) and key(prediction) in map(key, answers)
 
 
 def mentions(text: str, phrases: Iterable[str]) -> bool:

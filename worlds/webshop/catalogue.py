@@ -36,7 +36,8 @@ class Product:
 
 
 def find_file(folder: Path, *names: str) -> Path:
-    present = {path.name.lower(): path for path in data_files(folder)}
+    nearest_last = sorted(data_files(folder), key=lambda path: -len(path.parts))
+    present = {path.name.lower(): path for path in nearest_last}
     if found := [present[name] for name in names if name in present]:
         return found[0]
     raise InputError(f"--data: {folder} has no {names[0]}. See docs/webshop.md for the files.")
@@ -52,9 +53,13 @@ def read_by_asin(path: Path) -> dict[str, Row]:
 
 
 def read_products(folder: Path) -> list[Product]:
-    items = find_file(folder, "items_shuffle_1000.json", "items_shuffle.json")
-    notes = read_by_asin(find_file(folder, "items_ins_v2_1000.json", "items_ins_v2.json"))
-    return parse_products(read_rows(items), notes)
+    items, notes = _product_files(folder)
+    return parse_products(read_rows(items), read_by_asin(notes))
+
+
+def _product_files(folder: Path) -> list[Path]:
+    stems = ("items_shuffle", "items_ins_v2")
+    return [find_file(folder, f"{stem}_1000.json", f"{stem}.json") for stem in stems]
 
 
 def parse_products(rows: Iterable[Row], notes: dict[str, Row]) -> list[Product]:

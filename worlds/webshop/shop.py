@@ -5,6 +5,7 @@ import random
 import re
 
 from worlds import InputError, user_path
+from worlds._splits import log, name_unread
 from worlds.webshop import catalogue
 from worlds.webshop.catalogue import Product
 from worlds.webshop.generator import generate_products
@@ -57,12 +58,19 @@ def load(
     folder = user_path(data)
     products = generate_products() if data == "generated" else catalogue.read_products(folder)
     shop = Shop(products, rng)
+    files = [] if data == "generated" else catalogue._product_files(folder)
     if kind == "human":
-        instructions = catalogue.read_by_asin(catalogue.find_file(folder, "items_human_ins.json"))
+        files.append(catalogue.find_file(folder, "items_human_ins.json"))
+        instructions = catalogue.read_by_asin(files[-1])
         goals, validation = human_goals(instructions, shop.prices, rng), 1000
     else:  # the papers have no validation split, and train on all but the test goals
         goals, validation = synthetic_goals(products, shop.prices, rng), 500 * (data == "generated")
-    return shop, split_goals(goals, split_by == "product", validation)
+    splits = split_goals(goals, split_by == "product", validation)
+    if files:
+        name_unread(folder, files)
+        counts = ", ".join(f"{split}: {len(found):,}" for split, found in splits.items())
+        log.info(f"  {counts} from {', '.join(path.name for path in files)}")
+    return shop, splits
 
 
 class Visit:

@@ -1,0 +1,121 @@
+"""What a --data folder's files become: their splits, their answers, and what is said of them."""
+
+import pytest
+
+from env_loading import make_env
+from envs import PythonTool, SearchQA
+from tests.helpers import ROOT, play, small, write_rows
+from worlds import InputError
+from worlds.python import problems
+from worlds.searchqa import collection
+
+FOLDERS = ROOT / "tests" / "faults" / "data"
+
+
+def load(folder):
+    """split -> question -> answer"""
+    if list(folder.glob("corpus.*")):
+        splits, _ = collection.load(str(folder), "")
+        return {split: {q.text: q.answers for q in found} for split, found in splits.items()}
+    splits = problems.load(str(folder))
+    return {split: {p.text: p.answer for p in found} for split, found in splits.items()}
+
+
+def write_questions(folder, *names):
+    for name in names:
+        write_rows(folder / f"{name}.jsonl", [{"question": name, "answer": 1}])
+
+
+@pytest.mark.parametrize(
+    "name, expected",
+    [
+        ("split-folders", {"train": {"a?": "1"}, "test": {"b?": "2"}}),
+        ("trainset-name", {"train": {"a?": "1"}, "test": {"b?": "2"}}),
+        ("mixed-subfolder", {"train": {"a?": "1"}, "test": {"b?": "2", "z?": "9"}}),
+        ("eval-name", {"train": {"a?": ["x"]}, "test": {"b?": ["y"], "c?": ["x"]}}),
+        ("tsv-quote", {"test": {'"Hey Jude" is by whom?': ["The Beatles"]}}),
+    ],
+)
+def test_splits(name, expected):
+    assert load(FOLDERS / name) == expected
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [
+        ("conflict", "line 2: .* another answer .* line 1"),
+        ("semicolon-decimal", "line 2: .*'1,125' is ambiguous"),
+        ("csv-number-list", 'line 3: it has no "golden_answers"'),
+    ],
+)
+def test_refusals(name, message):
+    with pytest.raises(InputError, match=message):
+        load(FOLDERS / name)
+
+
+@pytest.mark.parametrize(
+    "row", ["a;1.250", "a;1,5", "a;(12.5)", "a;12-", "a;#DIV/0!", "a;n/a", "a;see the solution"]
+)
+def test_a_cell_that_no_reply_could_equal_is_refused(tmp_path, row):
+    (tmp_path / "test.csv").write_text(f"problem;answer\nb;0.125\nc;(1,2)\n{row}")
+    with pytest.raises(InputError, match="line 4"):
+        load(tmp_path)
+
+
+def test_a_list_in_a_cell_is_several_answers(tmp_path):
+    write_rows(tmp_path / "corpus.jsonl", [{"contents": "x"}])
+    (tmp_path / "test.csv").write_text('question,answers\na,"[1961, 1962]"\nb,[sic]')
+    assert load(tmp_path) == {"test": {"a": ["1961", "1962"], "b": ["[sic]"]}}
+
+
+@pytest.mark.parametrize("name", ["cp1250", "macroman", "mixed-enc"])
+def test_a_file_that_is_not_unicode_is_named(name, capsys):
+    make_env(small(env="searchqa", data=str(FOLDERS / name)))
+    assert "test.csv is not Unicode" in (said := capsys.readouterr().out)
+    assert "save it as UTF-8" in said
+
+
+@pytest.mark.parametrize("name", ["tsv-commas", "one-col-corpus"])
+def test_corpora(name):
+    _, retriever = collection.load(str(FOLDERS / name), "")
+    (found,) = retriever.search("Peru")
+    assert found.title == "Lima" and found.contents.endswith(".")
+
+
+@pytest.mark.parametrize(
+    "cls, name, answer, wins",
+    [
+        (SearchQA, "blank-alias", "", 0),
+        (SearchQA, "blank-alias", "A", 1),
+        (PythonTool, "small-float", "0.00005", 1),
+    ],
+)
+def test_answers(cls, name, answer, wins):
+    env = cls(str(FOLDERS / name))
+    ends = [play(env, task, [f"<answer>{answer}</answer>"])[1] for task in env.tasks("test")]
+    assert sum(end.won for end in ends) == wins
+
+
+def test_a_split_is_named_by_a_word_of_the_file_or_of_a_subfolder(tmp_path):
+    expected = {
+        "train": {"a/x/training", "a/train/part", "a/x/gsm8ktrain"},
+        "validation": {"a/x/nqDev", "a/train/valset"},
+        "test": {"a/x/constraints", "a/x/values", "a/x/pretrain_test", "b/test/part"},
+    }
+    write_questions(tmp_path / "train", *set().union(*expected.values()))
+    assert {split: set(found) for split, found in load(tmp_path / "train").items()} == expected
+
+
+def test_every_file_is_accounted_for(tmp_path, capsys):
+    write_questions(tmp_path, "train", "nq_devset", "nq_testset", "other/test")
+    write_rows(tmp_path / "corpus.jsonl", [{"contents": "x"}])
+    write_rows(tmp_path / "info.json", [{"rows": 1}])
+    (tmp_path / "more.xlsx").touch()
+    make_env(small(env="searchqa", data=str(tmp_path)))
+    assert {line.strip() for line in capsys.readouterr().out.replace("\\", "/").splitlines()} == {
+        "train: 1 from train.jsonl",
+        "validation: 1 from nq_devset.jsonl",
+        "test: 1 from nq_testset.jsonl",
+        "corpus: corpus.jsonl",
+        "not read: info.json, more.xlsx, other/test.jsonl",
+    }
