@@ -4,6 +4,7 @@ import copy
 import csv
 import os
 import shutil
+import signal
 import sys
 from collections import Counter
 from pathlib import Path
@@ -43,6 +44,12 @@ def test_time_and_output_are_limited(run):
     assert "NameError" in run("x")
     assert "ended the interpreter" in run("import os; os._exit(1)")
     assert run("1 + 1") == "2"
+
+
+@linux
+def test_a_signal_to_the_whole_job_costs_no_variable(run):
+    os.kill(int(run("import os; x = 7; os.getpid()")), signal.SIGTERM)
+    assert run("x") == "7"
 
 
 @linux
@@ -153,7 +160,7 @@ def test_marking_runs_no_code_and_outlasts_a_huge_power_and_a_signal(tmp_path, m
     assert not any(is_correct(x, "x + 1") for x in (code, rf"\text{{{code}}} + 1"))
     assert not list(tmp_path.iterdir())
     child = _marker.equal.__self__._child
-    child._process.terminate()
+    child._process.kill()
     assert is_correct("1 + x", "x + 1")
     with monkeypatch.context() as patch:
         patch.setattr(child, "_limits", Limits(seconds=0.3))

@@ -26,8 +26,8 @@ def _answer(request: dict, seats: dict[int, Any]) -> dict:
 
 
 def _serve() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # the parent first finishes its update
-        signal.signal(number, signal.SIG_IGN)
+    for name in {"SIGINT", "SIGTERM", "SIGHUP"} & set(dir(signal)):  # the parent first saves
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what the planner prints must not mix with them
     seats: dict[int, Any] = {}

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +45,20 @@ class Limits:
         cpu_seconds = math.ceil(self.seconds * self.turns) + 5  # ends a loop that outlives us
         limits = [str(cpu_seconds), str(self.megabytes << 20)]
         return [*front, sys.executable, "-s", "-P", "-B", "-c", source, *limits]
+
+
+@contextlib.contextmanager
+def _deaf_children() -> Iterator[None]:
+    """A scheduler sends SIGTERM to every process of a job. A child that died of it would cost the
+    agent an episode, so it is born with the signal blocked, and ends when we close it."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Interpreter:
@@ -76,7 +91,7 @@ class Interpreter:
         command = self._limits.command()
         self._folder = tempfile.TemporaryDirectory(prefix="opd-", ignore_cleanup_errors=True)
         needed = {name: os.environ[name] for name in ["SYSTEMROOT"] if name in os.environ}
-        with tempfile.TemporaryFile() as errors:
+        with tempfile.TemporaryFile() as errors, _deaf_children():
             try:
                 self._process = subprocess.Popen(
                     command,
