@@ -74,7 +74,9 @@ def _data_set(folder: Path, name: Path, folder_name: str) -> str:
     if len(subfolders) > 1:  # nq/test/data.jsonl is not hotpot/test/data.jsonl
         parts = [part for part in subfolders if not split_of(Path(part))]
         return "-".join(filter(None, [*parts, _before_split(name)])) or "all"
-    return _before_split(name) or (not subfolders and folder_name) or data_set_of(folder / name)
+    if subfolders or (folder / name).is_symlink():
+        return data_set_of(folder / name)
+    return _before_split(name) or folder_name or data_set_of(folder / name)
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
