@@ -15,11 +15,13 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from rapidfuzz.distance import Indel
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -275,15 +277,22 @@ def turn_returns(batch: list[Episode], gamma: float, invalid_penalty: float) -> 
 def anchors(batch: list[Episode], similarity: float | None) -> list[int]:
     """Per turn: the number of its *anchor*, the group's turns that acted on the same observation.
     With `similarity`, an observation counts as the first earlier one that is so much like it."""
+
+    @cache  # observations repeat
+    def alike(text: str, other: str) -> bool:
+        assert similarity is not None
+        # difflib is slow. Its ratio is never above Indel's, which rules most pairs out.
+        possible = Indel.normalized_similarity(text, other) >= similarity - 1e-9
+        return possible and SequenceMatcher(None, text, other).ratio() >= similarity
+
     numbered: dict[int, dict[str, int]] = defaultdict(dict)  # group -> observation -> anchor
     numbers, count = [], 0
     for episode in batch:
         known = numbered[episode.group]
         for turn in episode.turns:
             text = turn.observation.text
-            if similarity is not None:
-                alike = (x for x in known if SequenceMatcher(None, text, x).ratio() >= similarity)
-                text = next(alike, text)
+            if similarity is not None and text not in known:
+                text = next((other for other in known if alike(text, other)), text)
             if text not in known:
                 known[text], count = count, count + 1
             numbers.append(known[text])
