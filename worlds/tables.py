@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from worlds import InputError
+from bs4.dammit import UnicodeDammit
+
+from worlds import InputError, _splits
 from worlds._splits import (  # noqa: F401 (users import them from here)
     Item,
     data_files,
@@ -26,7 +27,7 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _SEPARATORS = "\t;|,"  # by preference: a comma is the likeliest to be part of a heading
 _HEADING = re.compile(r'(?i)(^|[\t;|,])[" ]*(question|problem|contents|text)[" ]*([\t;|,]|\s*$)')
 # Most TSV quotes nothing, so a cell may just begin with a quotation.
-_QUOTATION_FIRST = re.compile(r'(?<![^\t\n])"[^"\t\n]+"[^"\t\n][^\t\n]*')
+_QUOTED = re.compile(r'(?<![^\t\n])"[^"\t\n]+"[^"\t\n][^\t\n]*')
 
 
 @dataclass(frozen=True)
@@ -107,15 +108,11 @@ def _json_rows(path: Path) -> Iterator[Row]:
     """One object per line is streamed. An array, or objects over several lines, is read whole."""
     with path.open("rb") as binary:
         file = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)))
-        started = False
+        streamed = False
         for number, raw in enumerate(file, 1):
-            if not (line := raw.strip().lstrip("\ufeff")):  # joined files keep their BOMs
-                continue
-            if not started and not (line.startswith("{") and line.endswith("}")):
-                yield from _json_values(path, raw + file.read(), number)
-                return
-            started = True
-            yield from _json_values(path, line, number)
+            if line := raw.strip().lstrip("\ufeff"):  # joined files keep their BOMs
+                streamed = streamed or (line.startswith("{") and line.endswith("}"))
+                yield from _json_values(path, line if streamed else raw + file.read(), number)
 
 
 def _json_values(path: Path, text: str, line: int) -> Iterator[Row]:
@@ -137,13 +134,10 @@ def _json_values(path: Path, text: str, line: int) -> Iterator[Row]:
 
 
 def _csv_rows(path: Path) -> Iterator[Row]:
-    from bs4.dammit import UnicodeDammit
-
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    decoded = UnicodeDammit(path.read_bytes() or b"\n", user_encodings=["utf-8", "cp1252"])
     if "utf" not in str(decoded.original_encoding) or decoded.contains_replacement_characters:
-        warning = f"Warning: {path} is not Unicode. Its accents may be misread: save it as UTF-8."
-        logging.getLogger(__name__).warning(warning)
-    lines = io.StringIO(decoded.unicode_markup, newline=None).readlines() or [""]
+        _splits.log.warning(f"Warning: {path} is not Unicode and may be misread: save it as UTF-8.")
+    lines = io.StringIO(decoded.unicode_markup, newline=None).readlines()
     # A title may stand above the headings.
     first = max(lines[:20], key=lambda x: (bool(_HEADING.search(x)), bool(re.search("[\t;|,]", x))))
     sniffer, above = csv.Sniffer(), lines.index(first)
@@ -152,7 +146,7 @@ def _csv_rows(path: Path) -> Iterator[Row]:
     try:
         separator = sniffer.sniff(f"{first.strip()},", _SEPARATORS).delimiter  # one column has none
         if separator == "\t":
-            lines = [_QUOTATION_FIRST.sub(_quoted, each) for each in lines]
+            lines = [_QUOTED.sub(lambda x: '"' + x[0].replace('"', '""') + '"', y) for y in lines]
         reader = csv.reader(lines[above:], delimiter=separator, skipinitialspace=True, strict=True)
         header = next(reader)
         line += reader.line_num
@@ -167,17 +161,11 @@ def _csv_rows(path: Path) -> Iterator[Row]:
         raise Row(f"{path}, line {line}", {}).error(f"it is not CSV ({error})") from error
 
 
-def _quoted(cell: re.Match) -> str:
-    return '"' + cell[0].replace('"', '""') + '"'
-
-
 def _parquet_rows(path: Path) -> Iterator[Row]:
     try:
         import pyarrow.parquet
     except ImportError as error:
-        raise InputError(
-            f"reading {path} needs pyarrow, the package's parquet extra: pip install pyarrow"
-        ) from error
+        raise InputError(f"reading {path} needs the parquet extra: pip install pyarrow") from error
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
         for number, fields in enumerate((row for x in batches for row in x.to_pylist()), 1):
