@@ -11,6 +11,7 @@ from worlds import InputError
 
 # For templates that print the date. With the real one, a run would change at midnight.
 _TODAY = datetime(2025, 1, 1)
+_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Chat:
         # Some models mark their think tags as special, but the instruction has to name them.
         markers = sorted(set(special.values()) - {"<think>", "</think>"})
         self._markers = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        jinja = tokenizer.get_chat_template()
+        self._jinja = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), jinja)
         self.prefill = self._template("\0").rpartition("\0")[2]  # what follows the user's text
 
     def prompt(
@@ -79,7 +82,7 @@ class Chat:
     def _template(self, text: str) -> str:
         options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
         message = [{"role": "user", "content": text}]
-        return self.tokenizer.apply_chat_template(message, strftime_now=_TODAY.strftime, **options)
+        return self.tokenizer.apply_chat_template(message, chat_template=self._jinja, **options)
 
     def _defuse(self, text: str) -> str:
         """History repeats what the model wrote, where "<|im_end|>" must not end the message."""

@@ -1,6 +1,8 @@
 """All that surrounds a script's training loop: set-up, tasks, evaluation, logging and saving."""
 
+import copy
 import hashlib
+import heapq
 import json
 import math
 import os
@@ -11,8 +13,9 @@ import statistics
 import sys
 import threading
 import time
+import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -28,11 +31,13 @@ import estimate
 import loading
 import parallel
 import tracking
+from chat import Chat, Prompt
 from common import Credits, Episode, Metrics, MicroBatch, Policy
 from env_loading import make_env
 from envs import Env, Task
 from runfolder import RunFolder, episode_record, weights_fingerprint
 from settings import AnySettings, Settings, parse_settings, read_config
+from stepping import Worlds
 from worlds import InputError
 
 State = dict[str, Any]  # what a method carries from one update to the next; it must fit in JSON
@@ -40,6 +45,7 @@ GRAD_RATIO = {"distill/grad_ratio": "the distillation gradient over GRPO's"}
 _TIED_UPDATES_BEFORE_WARNING = 3
 _LOGGED_GROUPS = 4
 _STOPPED = "Stopped. A script continues with --resume --out FOLDER, and a comparison if repeated."
+_RETURN_A_PAIR = "credit() must return a pair: a dictionary from turn to Credit, and the state."
 _LIMIT_WARNINGS = {
     "train/shortened_share": "Warning: most prompts were shortened. Raise --max-prompt-tokens.",
     "train/cut_off_share": "Warning: most replies were cut off. Raise --max-new-tokens.",
@@ -62,37 +68,48 @@ def input_errors_exit() -> Iterator[None]:
             print(_STOPPED, file=sys.stderr)
         sys.exit(130)
     except Exception as error:
-        if not isinstance(error, InputError) and not loading.is_out_of_memory(error):
+        if not (cause := _users_cause(error)):
             raise
-        cause = error if isinstance(error, InputError) else f"out of memory. {estimate.LESS_MEMORY}"
         print(f"error: {cause}", file=sys.stderr)
         sys.exit(2)
 
 
+def _users_cause(error: Exception) -> str:
+    """Empty if the error is a bug, and deserves its traceback."""
+    if isinstance(error, InputError):
+        return str(error)
+    if loading.is_out_of_memory(error):
+        return f"out of memory. {estimate.LESS_MEMORY}"
+    # A script unpacks what credit() returns before Run.check can see it.
+    line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    return _RETURN_A_PAIR if "unpack" in str(error) and "= credit(" in line else ""
+
+
 @contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM only sets this event. A second has its usual effect."""
-    requested = threading.Event()
+def _stop_requests() -> Iterator[set[int]]:
+    """The first Ctrl-C, SIGTERM or SIGHUP is only noted in this set. A second has its usual effect,
+    unless it is SIGHUP: a terminal that closes may send several."""
+    received: set[int] = set()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # by nohup
+        numbers.append(signal.SIGHUP)
     on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-    usual = {number: signal.getsignal(number) for number in numbers}
+    usual = {number: signal.getsignal(number) for number in numbers if on_main_thread}
 
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-    def request(*_: Any) -> None:
-        requested.set()
-        restore()
+    def request(number: int, _: Any) -> None:
+        received.add(number)
+        for urgent in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(urgent, usual[urgent])
         with suppress(OSError):  # not print(), which the signal may have interrupted
-            os.write(2, b"\nStopping after this update, to save it. Ctrl-C again stops at once.\n")
+            os.write(2, b"\nStopping as soon as the run is saved. Ctrl-C again stops at once.\n")
 
-    for number in numbers:
+    for number in usual:
         signal.signal(number, request)
     try:
-        yield requested
+        yield received
     finally:
-        restore()
+        for number, handler in usual.items():
+            signal.signal(number, handler)
 
 
 class Run:
@@ -122,12 +139,14 @@ class Run:
 
         self._update, self._tied_updates, self._warned = 0, 0, set[str]()
         self.state: State = {}
+        self._stop_signals: set[int] = set()
         if settings.resume:
             self.folder.check_unchanged("start", fingerprints["start"], "the starting weights")
             self._update, self.state = self.folder.load_checkpoint(self.policy)
             reached = f"at least {self._update}, which this run has reached"
             settings.require("updates", settings.updates >= self._update, reached)
             console.say(f"Resuming after update {self._update}.")
+        self._logged_state = copy.deepcopy(self.state)  # credit() may change its own in place
         parallel.gather(None)  # every process has read the folder before the first writes to it
         self.folder.begin(self.settings, Path(script), fingerprints, self.policy, self._update)
         self._tracker = None
@@ -138,9 +157,15 @@ class Run:
     def _load_tasks(self) -> str:
         """Returns their fingerprint."""
         settings = self.settings
-        self.env = make_env(settings)
+        self.env = make_env(settings, self.folder._data_name() if settings.resume else "")
         held_out = self.env.tasks(settings.eval_split)
         self._eval_tasks = evaluation_subset(held_out, settings.eval_tasks)
+        for first in self.folder.read("evaluations.jsonl")[:1] if settings.resume else ():
+            types = {task["type"] for task in first["tasks"]}
+            if added := sorted({task.type for task in self._eval_tasks} - types):
+                console.say(f"  not evaluated, as when this run began: {', '.join(added)}")
+                held_out = [task for task in held_out if task.type in types]
+                self._eval_tasks = evaluation_subset(held_out, settings.eval_tasks)
         self._train_tasks = self.env.tasks("train") if settings.updates or settings.resume else []
         tasks = [(task.id, task.text, task.digest) for task in self._train_tasks + self._eval_tasks]
         return hashlib.sha256(repr(tasks).encode()).hexdigest()
@@ -155,8 +180,10 @@ class Run:
         start = self.folder.starting_model(self.settings)
         bfloat16, rank = loading.uses_bfloat16(start, device), loading.lora_rank(start)
         self._large = estimate.needs(config, start, bfloat16, rank).parameters >= estimate.LARGE
+        chat = loading._open_chat(start)
+        if not self.settings.resume:
+            _check_prompts_fit(chat, self.env, self._train_tasks + self._eval_tasks, start)
         if self._large:
-            chat = loading._open_chat(start)
             real = estimate._with_real_prompts(start, chat, self.env, self._eval_tasks)
             needs = estimate.needs(config, real, bfloat16, rank)
             console.say("\n".join(estimate.report(needs, device, self.folder.path)))
@@ -169,7 +196,7 @@ class Run:
             self._record({"update": 0} | self._evaluate())
         hidden = True if parallel.rank() else None  # None: hidden unless on a terminal
         bar = tqdm(total=settings.updates, initial=self._update, leave=False, disable=hidden)
-        with bar, _stop_requests() as self._stop_requested:
+        with bar, _stop_requests() as self._stop_signals:
             while self._update < settings.updates:
                 warm = (
                     min(self._update / settings.warmup_updates, 1) if settings.warmup_updates else 1
@@ -184,20 +211,20 @@ class Run:
                 bar.update()
 
     def check(self, batch: list[Episode], credits: Credits, state: State) -> None:
-        """Catch the usual slips in a new credit rule at once, not at the first checkpoint."""
+        """Stop the run if this batch must not be learnt from: the credit rule has slipped, or a
+        signal to the whole job may have ended the worlds' processes, and so lost episodes."""
+        if any(parallel.gather(self._stop_signals - {signal.SIGINT})):
+            self._update -= 1
+            self.folder.save_checkpoint(self.policy, self._update, self._logged_state)
+            self._close()
+            raise KeyboardInterrupt
+        if not isinstance(credits, Mapping):
+            raise InputError(_RETURN_A_PAIR)
         for turn in common.turns_of(batch):
-            credit, tokens = credits.get(turn), len(turn.reply_ids)
-            if credit is None or getattr(credit.advantages, "shape", None) != (tokens,):
-                raise InputError(
-                    "credit() must give every turn a Credit whose advantages are a tensor with one "
-                    "value per reply token. common.uniform_credit(turn, advantage) makes one."
-                )
-            for name, value in credit.diagnostics.items():
-                if not hasattr(value, "__float__"):
-                    raise InputError(f"credit(): the diagnostic {name} must be a number.")
+            _check_credit(credits.get(turn), len(turn.reply_ids))
         try:
             survives = json.loads(json.dumps(state)) == state
-        except TypeError:
+        except (TypeError, ValueError):
             survives = False
         if not survives:
             raise InputError(
@@ -255,7 +282,8 @@ class Run:
         if due(settings.eval_every):
             metrics |= self._evaluate()
         self._record(metrics)
-        stopping = any(parallel.gather(self._stop_requested.is_set()))
+        self._logged_state = copy.deepcopy(state)
+        stopping = any(parallel.gather(bool(self._stop_signals)))
         if stopping or due(settings.save_every):
             self.folder.save_checkpoint(self.policy, update, state)
         if stopping and update < settings.updates:
@@ -346,6 +374,56 @@ class Run:
             )
 
 
+def _check_credit(credit: Any, tokens: int) -> None:
+    def per_token(values: Any) -> bool:
+        return isinstance(values, Tensor) and values.shape == (tokens,)
+
+    if not per_token(getattr(credit, "advantages", None)):
+        raise InputError(
+            "credit() must give every turn a Credit whose advantages are a tensor with one "
+            "value per reply token. common.uniform_credit(turn, advantage) makes one."
+        )
+    if not (credit.teacher_logprobs is None or per_token(credit.teacher_logprobs)):
+        raise InputError(
+            "credit(): teacher_logprobs must be a tensor with one value per reply token, as "
+            "score() gives for that turn."
+        )
+    for name in ("advantages", "teacher_logprobs", "importance", "weight"):
+        if getattr(getattr(credit, name), "requires_grad", False):
+            raise InputError(f"credit(): {name} must not need a gradient. Use .detach().")
+    if not credit.advantages.isfinite().all():
+        raise InputError(
+            "credit() gave advantages that are NaN or infinite. Look for a division by 0, such as "
+            "by the deviation of a group whose rewards tie."
+        )
+    numbers = {f"the diagnostic {name}": value for name, value in credit.diagnostics.items()}
+    for name, value in (numbers | {"importance": credit.importance}).items():
+        try:
+            math.isfinite(value)  # takes whatever stands for one number
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"credit(): {name} must be a number.") from None
+
+
+def _check_prompts_fit(chat: Chat, env: Env, tasks: list[Task], settings: Settings) -> None:
+    """Make the first prompt of the longest tasks, which raises if one cannot be made to fit."""
+    limit = settings.max_prompt_tokens
+
+    def first_prompt(task: Task) -> Prompt:
+        with Worlds(env, settings.env_seconds) as worlds:
+            (seen,) = worlds.reset({task: task})
+            return chat.prompt(worlds[task], task, [], seen, limit)
+
+    def tokens(task: Task) -> int:
+        return len(chat.encode(task.text))
+
+    # A token has at least one byte, so few tasks need to be tokenised.
+    size = {task: len(task.text.encode(errors="replace")) for task in tasks}
+    largest = max(tasks, key=size.__getitem__)
+    room = limit - len(first_prompt(largest).ids) + tokens(largest)
+    for task in heapq.nlargest(4, (task for task in tasks if size[task] > room), key=tokens):
+        first_prompt(task)
+
+
 def _format_warning(valid_share: float, settings: Settings) -> str:
     if valid_share >= 0.5:
         return ""
@@ -398,10 +476,14 @@ def evaluation_subset(tasks: list[Task], size: int) -> list[Task]:
 def _in_drawn_order(tasks: list[Task]) -> list[Task]:
     drawn: Counter[str] = Counter()
     rank = {}
-    for task in sorted(tasks, key=lambda task: hashlib.sha256(task.id.encode()).digest()):
+    for task in sorted(tasks, key=lambda task: _hashed(task.id)):
         drawn[task.type] += 1
         rank[task] = (drawn[task.type], task.type)
     return sorted(tasks, key=rank.__getitem__)
+
+
+def _hashed(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
 
 
 def _result(episode: Episode) -> dict[str, Any]:

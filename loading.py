@@ -1,13 +1,18 @@
 """Find and load a chat model, or say in one message why it cannot be used."""
 
 import json
+import re
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -109,12 +114,51 @@ def _with_adapter(model: Any, settings: Settings) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on
-            return PeftModel.from_pretrained(model, user_path(settings.adapter), is_trainable=True)
+            folder = user_path(settings.adapter)
+            options = _adapter_options(folder, model)
+            return PeftModel.from_pretrained(model, folder, is_trainable=True, **options)
     except Exception as error:
         raise InputError(
             f"--adapter {settings.adapter} does not fit --model {settings.model}: "
             f"{_reason(error)[:200]} Name the model that it was trained on."
         ) from error
+
+
+def _adapter_options(folder: Path, model: Any) -> dict[str, Any]:
+    """What peft needs to be told of two kinds of adapter. One that was made on a vision model has
+    other names for the layers of its text part, which is all that we load. One that is shared by a
+    tied embedding and head can be neither copied nor saved, so it goes on as two."""
+    from peft import LoraConfig
+
+    config = LoraConfig.from_pretrained(str(folder))
+    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+        names = " ".join(file.keys())
+    inner, options = "language_model.", dict[str, Any]()
+    if inner in names and not any(inner in name for name, _ in model.named_modules()):
+        names, options["key_mapping"] = names.replace(inner, ""), {re.escape(inner): ""}
+        config.rank_pattern, config.alpha_pattern = (
+            {name.replace(inner, ""): value for name, value in (pattern or {}).items()}
+            for pattern in (config.rank_pattern, config.alpha_pattern)
+        )
+    if config.ensure_weight_tying and ".lora_embedding_" in names:
+        config.ensure_weight_tying = False
+    elif not options:
+        return {}
+    config.target_modules = re.findall(r"base_model\.model\.(\S+)\.lora_", names)
+    return options | {"config": config}
+
+
+def _merged(model: Any) -> Any:
+    """The base with its adapters added in, in float32: in bfloat16, small changes would vanish."""
+    model = model.float()
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (getattr(layer, "base_layer", layer) for layer in ends)
+    if (embedding, head) != ends and head.weight is embedding.weight:
+        # Tied, each would also get the other's adapter.
+        head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
 
 
 def _locate(settings: Settings) -> str:
@@ -143,7 +187,8 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its reports would bury our one message
     try:
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
+        with _unicode_path(name) if loader is AutoTokenizer else nullcontext(name) as path:
+            return loader.from_pretrained(path, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON and safetensors each raise their own kinds
         if is_out_of_memory(error):
             raise
@@ -153,6 +198,18 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
         ) from error
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def _unicode_path(folder: str | Path) -> Iterator[str]:
+    """Under the C locale a path with accents is not Unicode, and tokenizers takes no other. A link
+    then stands in for it."""
+    if not re.search("[\udc80-\udcff]", str(folder)):
+        yield str(folder)
+        return
+    with tempfile.TemporaryDirectory() as links:
+        (link := Path(links, "model")).symlink_to(Path(folder).absolute())
+        yield str(link)
 
 
 def _reason(error: Exception) -> str:

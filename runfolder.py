@@ -24,9 +24,9 @@ from torch import Tensor
 import console
 import parallel
 from common import Credits, Episode, Policy, Turn
-from loading import TINY_MODELS, is_out_of_memory, lora_rank
+from loading import TINY_MODELS, _merged, _unicode_path, is_out_of_memory, lora_rank
 from settings import ENVS, FORMAT, Settings, flag, read_config
-from worlds import InputError, user_path
+from worlds import InputError, _check_writable, user_path
 
 _LOGS = ("metrics.jsonl", "episodes.jsonl", "evaluations.jsonl")
 _MAY_CHANGE_ON_RESUME = {
@@ -34,6 +34,7 @@ _MAY_CHANGE_ON_RESUME = {
     *("micro_batch", "rollout_batch", "gradient_checkpointing", "device", "dtype"),
     *("env_seconds", "sandbox", "retriever"),
 }
+_KEYWORDS = {"model": ["tiny"], "data": ["generated", "official"], "adapter": [""]}
 _held: list[filelock.BaseFileLock] = []  # a process works on one run at a time
 
 
@@ -70,6 +71,7 @@ class RunFolder:
         if not settings.out and not settings.resume:
             env = settings.env.rpartition(":")[2]
             stem = f"runs/{method}-{env}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+            _check_writable(Path(stem))
             names = (f"{stem}-{n}" if n else stem for n in count())
             return cls(parallel.gather(next(Path(x) for x in names if not Path(x).exists()))[0])
         folder = cls(user_path(settings.out))
@@ -78,6 +80,7 @@ class RunFolder:
             folder._lock()
         else:
             folder._check_empty()
+            _check_writable(folder.path)
         return folder
 
     def _check_empty(self) -> None:
@@ -106,15 +109,28 @@ class RunFolder:
         config = read_config(settings.out)
         if config["method"] != method:
             raise InputError(f"{self.path} is a run of {config['method']}.py; resume it with that.")
-        if name := changed_setting(config["settings"], settings):
-            stored = config["settings"][name]
-            raise InputError(f"this run has {flag(name)} {stored}; --resume cannot change it.")
+        stored, places = config["settings"], _places(settings)
+        for name, place in places.items():
+            if place.is_absolute() and not place.exists():
+                raise InputError(f"there is no {place}. If it moved, give {flag(name)} its path.")
+        # The fingerprints will tell whether a new place holds the same. A keyword is no place.
+        fixed = {k: x for k, x in stored.items() if k not in places or x in _KEYWORDS.get(k, ())}
+        if stored["env"].rpartition(":")[2] != settings.env.rpartition(":")[2]:
+            fixed["env"] = stored["env"]
+        if changed := changed_setting(fixed, settings):
+            was = f"{flag(changed)} {stored[changed]}"
+            raise InputError(f"this run has {was}; --resume cannot change it.")
         if not self._checkpoint.is_file():
             raise InputError(f"{self._checkpoint} is missing. Restore it, or start a new run.")
 
     def check_unchanged(self, name: str, fingerprint: str, what: str) -> None:
         if read_config(str(self.path)).get(name) != fingerprint:
             raise InputError(f"{what} differ from those that {self.path} ran on. Restore them.")
+
+    def _data_name(self) -> str:
+        """Tasks may be named after the --data folder, so a run keeps its first name."""
+        config = read_config(str(self.path))
+        return config.get("data_name") or Path(config["settings"]["data"]).name
 
     def starting_model(self, settings: Settings) -> Settings:
         """The run's own copy of the tiny model, if it has one: the shipped one may have changed."""
@@ -126,6 +142,7 @@ class RunFolder:
     ) -> None:
         """config.json comes last, so that a folder which has one can always be resumed."""
         if settings.resume:
+            prints = prints | {"data_name": self._data_name()}
             self._forget_after(update or -1)
             _remove_partial(self.path)
         else:
@@ -217,11 +234,12 @@ class RunFolder:
         if lora_rank(policy.settings):
             model.save_pretrained(self.path / "adapter.partial", save_embedding_layers=False)
             _replace_folder(self.path / "adapter")
-            model = model.float().merge_and_unload()  # in bfloat16, small changes would vanish
+            model = _merged(model)
         partial = self.path / "model.partial"
         model.generation_config = policy.model.generation_config
         model.save_pretrained(partial)
-        policy.chat.tokenizer.save_pretrained(partial)
+        with _unicode_path(partial) as path:
+            policy.chat.tokenizer.save_pretrained(path)
         # Its own generation defaults, written as they came: save_pretrained() refuses some.
         policy.own_generation_config.to_json_file(partial / "generation_config.json")
         _replace_folder(self.path / "model")
@@ -266,11 +284,21 @@ def changed_setting(stored: dict[str, Any], settings: Settings) -> str | None:
     return next((name for name in changed if name not in _MAY_CHANGE_ON_RESUME), None)
 
 
+def _places(settings: Settings) -> dict[str, Path]:
+    """The settings that say where something lies, and so change when it moves."""
+    texts = {name: getattr(settings, name) for name in _KEYWORDS}
+    places = {name: user_path(x) for name, x in texts.items() if x not in _KEYWORDS[name]}
+    if settings.env not in ENVS:
+        places["env"] = user_path(settings.env.rpartition(":")[0])
+        if not user_path(settings.data).exists():  # an own environment's may be any text
+            places.pop("data", None)
+    return places
+
+
 def _recorded(settings: Settings) -> dict[str, Any]:
     """The settings with folders made absolute, so that a run resumes from any directory."""
     recorded = asdict(settings)
-    not_folders = {"model": ["tiny"], "data": ["generated", "official"], "adapter": [""]}
-    for name, keywords in not_folders.items():
+    for name, keywords in _KEYWORDS.items():
         if recorded[name] not in keywords and (path := user_path(recorded[name])).is_dir():
             recorded[name] = str(path.resolve())
     if settings.env not in ENVS:

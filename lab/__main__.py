@@ -1,7 +1,9 @@
 """The lab's command line."""
 
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import tyro
 
@@ -53,5 +55,10 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    with input_errors_exit():
-        main(sys.argv[1:])
+    try:
+        with input_errors_exit(), ExitStack() as at_the_end:
+            at_the_end.callback(sys.stdout.flush)
+            main(sys.argv[1:])
+    except BrokenPipeError:  # `| head` has read enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

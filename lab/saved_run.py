@@ -45,6 +45,7 @@ class SavedRun:
         run = self.settings  # GraphOPD refuses a mini-batch that could hold a whole batch
         most = run.tasks_per_update * run.group_size * run.max_turns
         shared["minibatch_turns"] = min(run.minibatch_turns, most - 1)
+        shared["resume"] = False  # or the run's stored settings would replace the script's own
         return make_settings(cls, **shared)
 
     def rule(self, command: str) -> Rule:
@@ -62,7 +63,7 @@ class SavedRun:
         return Rule(script, self.settings_for(self.method, script))
 
     def env(self) -> Env:
-        return make_env(self.settings)
+        return make_env(self.settings, self._folder._data_name())
 
     def policy(self, latest: bool, device: str = "auto") -> tuple[Policy, int]:
         """The starting weights or the latest checkpoint's, and the updates that they have had."""

@@ -133,7 +133,7 @@ def warmstart(
     _validate(
         policy, source, replace(settings, max_new_tokens=max(longest, settings.max_new_tokens))
     )
-    print(f"Train it with: python -m graphopd --preset laptop {shlex.join(flags)}")
+    console.say(f"Train it with: python -m graphopd --preset laptop {shlex.join(flags)}")
 
 
 def _fitted(settings: Settings, choose_rank: bool) -> Settings:
@@ -237,11 +237,12 @@ def _save(policy: Policy, folder: Path, narrow: bool) -> None:
     try:
         policy.model.to(torch.bfloat16 if narrow else torch.float32).save_pretrained(folder)
         policy.own_generation_config.to_json_file(folder / "generation_config.json")
-        policy.chat.tokenizer.save_pretrained(folder)
+        with loading._unicode_path(folder) as path:
+            policy.chat.tokenizer.save_pretrained(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot write to {folder}: {error}. Choose another --out.") from error
     policy.model.float()
-    print(f"Saved {policy.model.num_parameters():,} parameters in {folder}")
+    console.say(f"Saved {policy.model.num_parameters():,} parameters in {folder}")
 
 
 def shuffled(stream: Iterator[Example], rng: random.Random) -> Iterator[Example]:

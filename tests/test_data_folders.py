@@ -2,9 +2,10 @@
 
 import pytest
 
+import grpo
 from env_loading import make_env
 from envs import PythonTool, SearchQA
-from tests.helpers import ROOT, play, small, write_rows
+from tests.helpers import ROOT, play, small, train, write_rows
 from worlds import InputError
 from worlds.python import problems
 from worlds.searchqa import collection
@@ -94,6 +95,19 @@ def test_answers(cls, name, answer, wins):
     env = cls(str(FOLDERS / name))
     ends = [play(env, task, [f"<answer>{answer}</answer>"])[1] for task in env.tasks("test")]
     assert sum(end.won for end in ends) == wins
+
+
+@pytest.mark.parametrize("decoy", ["", "the " * 400], ids=["alone", "beside more bytes"])
+def test_an_overlong_task_is_found_before_anything_is_written(tmp_path, decoy):
+    data = FOLDERS / "long-question"
+    if decoy:
+        write_questions(data := tmp_path / "data", "test")
+        rows = [{"question": text, "answer": 1} for text in (decoy, "¿" * 700, "short")]
+        write_rows(data / "train.jsonl", rows)
+    limit = {"max_prompt_tokens": 1300} if decoy else {}
+    with pytest.raises(InputError, match="needs .* Raise --max-prompt-tokens"):
+        train(grpo, tmp_path / "run", env="python", data=str(data), seed=2, **limit)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_split_is_named_by_a_word_of_the_file_or_of_a_subfolder(tmp_path):

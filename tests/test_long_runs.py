@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,9 +22,11 @@ import grpo
 import runfolder
 import uniopsd
 from envs import AlfWorld, SearchQA, Task
+from lab.saved_run import SavedRun
+from loading import TINY_MODELS
 from settings import parse_settings
 from stepping import Worlds
-from tests.helpers import FLAGS, ROOT, SCRIPTS, distance, read_log, train
+from tests.helpers import FLAGS, ROOT, SCRIPTS, distance, read_log, train, write_rows
 from worlds import InputError
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -114,6 +117,14 @@ def test_a_stop_at_any_write_loses_only_the_work_since_the_last_save(
     assert not list(tmp_path.rglob(".hidden"))
 
 
+@pytest.fixture
+def terminal():
+    """Under nohup, the tests would inherit an ignored SIGHUP."""
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, inherited)
+
+
 @posix
 def test_a_folder_in_use_is_refused_until_its_process_is_killed(tmp_path):
     command = [sys.executable, str(ROOT / "grpo.py"), *FLAGS, "--out", str(tmp_path)]
@@ -147,9 +158,11 @@ def test_ctrl_c_saves_even_if_it_also_ends_the_reader_of_the_output(tmp_path):
 
 
 @posix
-@pytest.mark.parametrize("signals", [["SIGINT"], ["SIGTERM"], ["SIGINT", "SIGINT"]], ids=str)
+@pytest.mark.parametrize(
+    "signals", [["SIGINT"], ["SIGTERM"], ["SIGHUP", "SIGHUP"], ["SIGINT", "SIGINT"]], ids=str
+)
 def test_ctrl_c_saves_the_update_under_way_and_a_second_stops_at_once(
-    tmp_path, monkeypatch, straight, signals
+    tmp_path, monkeypatch, straight, terminal, signals
 ):
     pending, step = list(signals), common.Policy.step
 
@@ -163,11 +176,68 @@ def test_ctrl_c_saves_the_update_under_way_and_a_second_stops_at_once(
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(SystemExit, match="130"), experiment.input_errors_exit():
         train(uniopsd, tmp_path, updates=3, **QUICK)
-    saved = len(signals) == 1
+    saved = signals != ["SIGINT", "SIGINT"]
     assert (tmp_path / "model").exists() == saved and len(read_log(tmp_path)) == 1 + saved
     assert signal.signal(signal.SIGINT, inherited) is signal.default_int_handler
     resume(uniopsd, tmp_path)
     assert record(tmp_path) == straight
+
+
+@posix
+def test_nohup_keeps_a_run_going(terminal):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with experiment._stop_requests() as received:
+        signal.raise_signal(signal.SIGHUP)
+    assert not received
+
+
+@posix
+@pytest.mark.parametrize("name, update", [("SIGTERM", 3), ("SIGHUP", 1)])
+def test_a_batch_that_a_jobs_signal_may_have_spoilt_is_not_learnt_from(
+    tmp_path, monkeypatch, straight, terminal, name, update
+):
+    roll_out, pending = common.roll_out, [name]
+
+    def spoilt(*arguments):
+        if len(read_log(tmp_path)) == update and pending:
+            signal.raise_signal(getattr(signal, pending.pop()))
+            with monkeypatch.context() as patch:
+                patch.setattr(SearchQA, "step", lambda env, _: env._answered(False))
+                return roll_out(*arguments)
+        return roll_out(*arguments)
+
+    monkeypatch.setattr(common, "roll_out", spoilt)
+    with pytest.raises(KeyboardInterrupt):
+        train(uniopsd, tmp_path, updates=3, **QUICK)
+    with safe_open(tmp_path / "checkpoint" / "state.safetensors", "pt") as file:
+        assert f'"update": {update - 1},' in file.metadata()["progress"]
+    resume(uniopsd, tmp_path)
+    assert record(tmp_path) == straight
+
+
+def test_a_run_resumes_after_its_model_and_data_have_moved(tmp_path):
+    old, new, run = tmp_path / "old", tmp_path / "new", tmp_path / "run"
+    shutil.copytree(TINY_MODELS / "searchqa", old / "model")
+    write_rows(old / "quiz" / "corpus.jsonl", [{"contents": "x"}])
+    for split in ("train", "test"):
+        write_rows(old / "quiz" / f"{split}.jsonl", [{"question": split, "answer": "x"}])
+    chosen = {"env": "searchqa", "model": str(old / "model"), "data": str(old / "quiz")}
+    straight = train(grpo, tmp_path / "straight", updates=3, **chosen)
+    train(grpo, run, **chosen)
+    old.rename(new)
+    data = ["--data", (new / "quiz").rename(new / "renamed")]  # its tasks are named after it
+    write_rows(new / "renamed" / "later.jsonl", [{"question": "new", "answer": "x"}])
+    for flags, message in [
+        (data, "If it moved, give --model"),
+        ([*data, "--model", TINY_MODELS / "python"], "starting weights differ"),
+        (["--model", new / "model", "--data", "generated"], "cannot change it"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            resume(grpo, run, *flags)
+    resume(grpo, run, "--updates", 2, "--model", new / "model", *data)
+    assert distance(resume(grpo, run, "--updates", 3), straight) == 0
+    assert SavedRun(str(run)).env().tasks("train")[0].type == "quiz"
+    assert not SavedRun(str(run)).settings_for("uniopsd", uniopsd).divide_by_std
 
 
 def test_a_resume_takes_new_memory_settings_and_names_what_is_damaged(tmp_path):

@@ -206,10 +206,11 @@ def test_trouble_is_counted_and_announced(models, tmp_path, capsys):
 
 
 def test_a_skipped_step_is_announced(tmp_path, capsys, monkeypatch):
-    def poisoned(turn, _):
-        return common.Credit(torch.full([len(turn.reply_ids)], torch.nan), 0)
+    def poisoned(student, *arguments, sound=common.grpo_loss):
+        student.logprobs = student.logprobs * torch.nan
+        return sound(student, *arguments)
 
-    monkeypatch.setattr(common, "uniform_credit", poisoned)
+    monkeypatch.setattr(common, "grpo_loss", poisoned)
     weights = train(grpo, tmp_path)
     assert "skipped for a non-finite gradient" in capsys.readouterr().out
     assert distance(weights, load_file(TINY_MODELS / "alfworld/model.safetensors")) == 0

@@ -21,8 +21,8 @@ def user_path(text: str) -> Path:
 
 def _check_writable(out: Path) -> None:
     """By trying it, in the nearest folder that exists. Nothing is left there."""
-    folder = next(place for place in (out, *out.absolute().parents) if place.is_dir())
+    folder = out if out.is_dir() else next(x for x in out.absolute().parents if x.exists())
     try:
-        tempfile.TemporaryFile(dir=folder).close()
+        tempfile.TemporaryFile(prefix=".", dir=folder).close()
     except OSError as error:
         raise InputError(f"cannot write to {out}: {error.strerror}. Change --out.") from error
