@@ -51,10 +51,10 @@ def enlarge_questions(source: Path, target: Path, times: int) -> None:
 
 
 def measure(env: type[WebShop | SearchQA], folder: Path) -> tuple[float, float, float]:
-    """Seconds, and the peak megabytes before and after (as Linux counts them)."""
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    """Processor seconds, and the peak megabytes before and after (as Linux counts them)."""
+    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     env(str(folder)).tasks("train")
-    seconds = time.perf_counter() - began
+    seconds = time.process_time() - began
     return seconds, before / 1024, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
