@@ -77,7 +77,10 @@ def test_a_run_on_ones_own_environment_resumes_from_anywhere(tea, tmp_path, monk
         patch.chdir(tea["env"].removesuffix("tea.py:Tea"))
         train(grpo, tmp_path, env="tea.py:Tea", model="model")
     grpo.main(parse_settings(grpo.Settings, ["--resume", "--out", str(tmp_path), "--updates", "2"]))
-    assert read_log(tmp_path)[-1]["update"] == 2
+    (tmp_path / "moved.py").write_text(TEA)
+    flags = ["--env", f"{tmp_path / 'moved.py'}:Tea", "--updates", "3"]
+    grpo.main(parse_settings(grpo.Settings, ["--resume", "--out", str(tmp_path), *flags]))
+    assert read_log(tmp_path)[-1]["update"] == 3
 
 
 @pytest.mark.parametrize(
