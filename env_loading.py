@@ -118,9 +118,10 @@ class Checked(Env):
         for task in tasks:
             fields = [task.id, task.text, task.type, task.digest]
             self._require("tasks", _texts(fields), "give each Task text in every field", task)
-        self._tasks[split] = sorted(tasks, key=lambda task: task.id)
-        ((name, count),) = Counter(t.id for ts in self._tasks.values() for t in ts).most_common(1)
+        splits = self._tasks | {split: sorted(tasks, key=lambda task: task.id)}
+        ((name, count),) = Counter(t.id for ts in splits.values() for t in ts).most_common(1)
         self._require("tasks", count == 1, "never repeat an id, in one split or in two", name)
+        self._tasks = splits  # only now: a caller may go on without a split that was refused
         self._check_independence(tasks[0], tasks[-1])
         return self._tasks[split]
 
