@@ -11,8 +11,18 @@ def names_in(root):
     for path in sorted([*files, *root.glob("benchmarks/*.py")]):
         module = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
         if "._" not in module and not module.startswith(("test_", "conftest")):
-            for words in _defined(ast.parse(path.read_bytes()).body):
+            body = ast.parse(path.read_bytes()).body
+            for words in [*_defined(body), *_from_private_modules(body, root)]:
                 yield " ".join([module, *words])
+
+
+def _from_private_modules(body, root):
+    """A name that has moved into one stays public where it is imported."""
+    for node in body:
+        if isinstance(node, ast.ImportFrom) and "._" in node.module:
+            source = ast.parse((root / f"{node.module.replace('.', '/')}.py").read_bytes())
+            imported = {alias.name for alias in node.names}
+            yield from (words for words in _defined(source.body) if words[0] in imported)
 
 
 def _defined(body, prefix=""):
