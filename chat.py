@@ -23,7 +23,9 @@ class Prompt:
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, model_end_ids: int | list[int] | None) -> None:
+    def __init__(
+        self, tokenizer: Any, model_end_ids: int | list[int] | None, plain_reasoning: bool = False
+    ) -> None:
         self.tokenizer = tokenizer
         ends = model_end_ids if isinstance(model_end_ids, list) else [model_end_ids]
         # Qwen stops on either of two tokens, though its tokenizer names one.
@@ -36,17 +38,21 @@ class Chat:
         jinja = tokenizer.get_chat_template()
         self._jinja = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), jinja)
         self.prefill = self._template("\0").rpartition("\0")[2]  # what follows the user's text
+        self._thought_is_closed = plain_reasoning and "</think>" in self.prefill
 
     def prompt(
         self, env: Env, task: Task, history: Sequence[tuple[str, str]], now: Observation, limit: int
     ) -> Prompt:
         """The turn's prompt, in at most `limit` tokens. To fit, the oldest history goes first and
         then the end of the situation; the task, the instruction and the template always stay."""
+        instruction = env.instruction
+        if self._thought_is_closed:  # so the model cannot be asked to open one
+            instruction = instruction.replace("Reason inside <think></think>", "Reason briefly")
         for dropped in range(len(history) + 1):
             situation = env.describe(task, history[dropped:], now)
-            ids = self._message(situation, env.instruction)
+            ids = self._message(situation, instruction)
             if len(ids) <= limit:
-                return Prompt(situation, env.instruction, ids, shortened=dropped > 0)
+                return Prompt(situation, instruction, ids, shortened=dropped > 0)
         task_ends = situation.find(task.text) + len(task.text)
         while len(ids) > limit:
             if len(situation) <= task_ends:
@@ -55,8 +61,8 @@ class Chat:
                     f"observed. Raise --max-prompt-tokens from {limit}."
                 )
             situation = situation[: max(task_ends, len(situation) * 9 // 10)]
-            ids = self._message(situation, env.instruction)
-        return Prompt(situation, env.instruction, ids, shortened=True)
+            ids = self._message(situation, instruction)
+        return Prompt(situation, instruction, ids, shortened=True)
 
     def with_privileged(self, prompt: Prompt, text: str, inside: bool) -> Prompt:
         """A teacher's prompt: the student's whole, with `text` in front of the chat template or
@@ -67,7 +73,10 @@ class Chat:
             situation = f"{prompt.situation}\n{text}"
             ids = self._message(situation, prompt.instruction)
             return replace(prompt, situation=situation, ids=ids)
-        return replace(prompt, ids=self.encode(self._defuse(f"{text}\n\n")) + prompt.ids)
+        # A BOS token stays first. One that also opens each message, as SmolLM2's, is a role's mark.
+        bos, told = self.tokenizer.bos_token_id, self.encode(self._defuse(f"{text}\n\n"))
+        first = int(prompt.ids[0] == bos and prompt.ids.count(bos) == 1)
+        return replace(prompt, ids=prompt.ids[:first] + told + prompt.ids[first:])
 
     def encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # tokenizers refuse half a surrogate pair

@@ -98,8 +98,8 @@ class Policy:
 
     def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
         self.model = model.eval()  # for good: with dropout, equal weights would score unequally
-        self.chat = Chat(tokenizer, model.generation_config.eos_token_id)
-        self.settings = settings
+        self.chat = Chat(tokenizer, model.generation_config.eos_token_id, settings.plain_reasoning)
+        self.settings, self._sampler = settings, passes._Sampler(self.chat)
         # generate() fills unset options from the model's own (top-k, top-p, repetition penalty).
         # We must sample from the very distribution that we score, so those are set aside.
         self.own_generation_config = model.generation_config
@@ -118,8 +118,7 @@ class Policy:
         return snapshot
 
     def sample(self, prompts: list[Prompt], temperature: float) -> list[list[int]]:
-        ids = [prompt.ids for prompt in prompts]
-        return passes.generate(self.model, ids, self.chat.end_ids, temperature, self.settings)
+        return self._sampler(self.model, [x.ids for x in prompts], temperature, self.settings)
 
     def forward(self, turns: Sequence[Turn]) -> Scores:
         """Score the sampled replies, with gradient."""
@@ -196,7 +195,7 @@ def play(
 ) -> list[Episode]:
     """Fill in the episodes' turns. A rollout batch of them play side by side."""
     with Worlds(env, settings.env_seconds) as worlds:  # a copy of env for each episode
-        playing, seen = worlds._queue({e: e.task for e in episodes}, settings.rollout_batch)
+        playing, seen = worlds._queue(episodes, places=policy._sampler.batch(settings))
         play_on(policy, worlds, playing, seen, temperature, settings.max_turns)
     return episodes
 

@@ -4,6 +4,7 @@ import math
 import os
 import statistics
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -44,6 +45,12 @@ def update_line(metrics: Record, watched: Iterable[str]) -> str:
     for name in watched:
         line += f"{name.rpartition('/')[2]} {metrics.get(name, 0):<7.2g} "
     return line + f"{metrics['time/update']:.1f} s"
+
+
+def _end_line(seconds: float) -> str:
+    end = time.strftime("%a %H:%M", time.localtime(time.time() + seconds))
+    left = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{math.ceil(seconds / 60)} min"
+    return f"At this pace, the run ends in {left} ({end})."
 
 
 def success_line(evaluation: Record) -> str:

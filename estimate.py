@@ -73,7 +73,8 @@ def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
     rows = settings.rollout_batch
     cache = rows * length * layers * 2 * key * 4
     prefill = rows * prompt * (16 * width + c * feed * (4 if rank else 3) + prompt)
-    generation = cache + prefill + casts + 5 * 4 * rows * text.vocab_size
+    merged = 2 * linear * (bfloat16 and rank > 0)  # see memory._merged_adapters
+    generation = cache + prefill + casts + merged + 5 * 4 * rows * text.vocab_size
 
     # Training: gradients, what each layer keeps for the backward pass, and a chunk of logits.
     layer = 24 * width + 4 * c * (feed + query) + 8 * (query + key) + c * length
@@ -104,6 +105,13 @@ def _with_real_prompts(settings: Settings, chat: Chat, env: Env, tasks: list[Tas
                 history.append((now.text, action))
                 (now,) = worlds.step([task], [action])
     return replace(settings, max_prompt_tokens=min(max(lengths, default=limit) * 3 // 2, limit))
+
+
+def _fitting_batch(config: Any, settings: Settings, bfloat16: bool, rank: int, free: float) -> int:
+    """The largest rollout batch, up to the one asked for, that leaves a tenth of `free` bytes."""
+    one, two = (needs(config, replace(settings, rollout_batch=n), bfloat16, rank) for n in (1, 2))
+    more = (0.9 * free - one.resident - one.generation) // (two.generation - one.generation)
+    return min(1 + max(int(more), 0), settings.rollout_batch)
 
 
 def _free(device: torch.device) -> int:

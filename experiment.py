@@ -143,6 +143,7 @@ class Run:
         if settings.resume:
             self.folder.check_unchanged("start", fingerprints["start"], "the starting weights")
             self._update, self.state = self.folder.load_checkpoint(self.policy)
+            self._restore_rollout_batch()
             reached = f"at least {self._update}, which this run has reached"
             settings.require("updates", settings.updates >= self._update, reached)
             console.say(f"Resuming after update {self._update}.")
@@ -183,15 +184,28 @@ class Run:
         chat = loading._open_chat(start)
         if not self.settings.resume:
             _check_prompts_fit(chat, self.env, self._train_tasks + self._eval_tasks, start)
+        rows = start.rollout_batch
         if self._large:
             real = estimate._with_real_prompts(start, chat, self.env, self._eval_tasks)
-            needs = estimate.needs(config, real, bfloat16, rank)
+            rows = estimate._fitting_batch(config, real, bfloat16, rank, estimate._free(device))
+            needs = estimate.needs(config, replace(real, rollout_batch=rows), bfloat16, rank)
             console.say("\n".join(estimate.report(needs, device, self.folder.path)))
-        return Policy(*loading.load_model(start, device), self.settings)
+        policy = Policy(*loading.load_model(start, device), self.settings)
+        policy._sampler.limit = rows if rows < start.rollout_batch else None
+        return policy
+
+    def _restore_rollout_batch(self) -> None:
+        """Samples depend on it, so it is the one that the run had reached, unless a flag says."""
+        asked = read_config(self.settings.out)["settings"]["rollout_batch"]
+        for logged in self.folder.read("metrics.jsonl") if self._update else ():
+            if logged["update"] == self._update and asked == self.settings.rollout_batch:
+                self.policy._sampler.limit = logged.get("train/rollout_batch")
 
     def updates(self) -> Iterator[list[Task]]:
         """Yields each remaining update's tasks."""
-        settings = self.settings
+        settings, self._first_update = self.settings, self._update + 1
+        if (rows := self.policy._sampler.batch(settings)) < settings.rollout_batch:
+            console.say(f"To fit in memory, {rows} episodes play side by side.")
         if self._update == 0:
             self._record({"update": 0} | self._evaluate())
         hidden = True if parallel.rank() else None  # None: hidden unless on a terminal
@@ -269,6 +283,9 @@ class Run:
         metrics["time/update"] = time.perf_counter() - self._update_started
         console.say(console.update_line(metrics, self._watched))
         self._warn(metrics)
+        if update == self._first_update < settings.updates:
+            seconds = _seconds_left(settings, [*self.folder.read("metrics.jsonl"), metrics])
+            console.say(console._end_line(seconds))
 
         def due(every: int) -> bool:
             return update == settings.updates or (every > 0 and update % every == 0)
@@ -281,6 +298,8 @@ class Run:
             )
         if due(settings.eval_every):
             metrics |= self._evaluate()
+        rows = min(parallel.gather(self.policy._sampler.batch(settings)))
+        metrics["train/rollout_batch"] = self.policy._sampler.limit = rows
         self._record(metrics)
         self._logged_state = copy.deepcopy(state)
         stopping = any(parallel.gather(bool(self._stop_signals)))
@@ -372,6 +391,14 @@ class Run:
                 f"Warning: for {self._tied_updates} updates, every group's episodes have tied in "
                 f"reward, which gives GRPO nothing to learn from. {advice}"
             )
+
+
+def _seconds_left(settings: Settings, history: list[Metrics]) -> float:
+    """If updates and evaluations go on taking as long as the latest."""
+    latest = {name: value for metrics in history for name, value in metrics.items()}
+    coming = range(int(latest["update"]), settings.updates)
+    evaluations = 1 + sum(settings.eval_every > 0 and n % settings.eval_every == 0 for n in coming)
+    return len(coming) * latest["time/update"] + evaluations * latest.get("time/eval", 0)
 
 
 def _check_credit(credit: Any, tokens: int) -> None:
@@ -511,7 +538,10 @@ def batch_metrics(batch: list[Episode], credits: Credits, policy: Policy) -> Met
         "train/prompt_tokens": [len(turn.prompt.ids) for turn in turns],
         "train/reply_tokens": [len(turn.reply_ids) for turn in turns],
         "train/shortened_share": [turn.prompt.shortened for turn in turns],
-        "train/cut_off_share": [turn.reply_ids[-1] not in policy.chat.end_ids for turn in turns],
+        "train/cut_off_share": [
+            not (ids[-1] in policy.chat.end_ids or getattr(ids, "complete", False))
+            for ids in (turn.reply_ids for turn in turns)
+        ],
     }
     metrics = {name: statistics.fmean(column) for name, column in values.items() if column}
     diagnostics = [credit.diagnostics for credit in credits.values()]

@@ -18,6 +18,9 @@ Departures from that code, shared by every script (common.py explains the terms)
 4. A prompt that is too long is shortened, history first. Theirs ends the run.
 5. Evaluation plays each task once. Theirs draws tasks with replacement.
 6. The prompts are in our own words, and do not number the turns.
+7. Where the chat template closes an empty thought, as Qwen3's does, the prompt asks for reasoning
+   without tags. SMRC-SD's code does so too.
+8. The gpu preset ends a reply with its action.
 """
 
 import math

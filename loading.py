@@ -1,12 +1,16 @@
 """Find and load a chat model, or say in one message why it cannot be used."""
 
 import json
+import os
 import re
+import shutil
+import subprocess
 import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +20,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+import console
 import memory
 from chat import Chat
 from settings import ENVS, AnySettings, Settings, _model_folder
@@ -23,6 +28,10 @@ from worlds import InputError, user_path
 
 TINY_MODELS = Path(__file__).parent / "models"
 _WIDE = 512  # the hidden size from which bfloat16 is faster on a CPU
+_OTHER_TORCH = (
+    "Install a build for your card and driver from pytorch.org (CUDA 13 needs driver 580, and a "
+    "V100 or P100 needs CUDA 12.6), or give --device cpu."
+)
 
 
 def load_config(settings: Settings) -> Any:
@@ -47,11 +56,16 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     tokenizer = _open_chat(settings).tokenizer
     # float32 whatever the file holds: in bfloat16, steps of 1e-6 would be rounded away.
     options = {"dtype": torch.float32, "use_safetensors": True, "output_loading_info": True}
-    model, report = _load(AutoModelForCausalLM, name, device_map={"": device}, **options)
+    narrowed = lora_rank(settings) and uses_bfloat16(settings, device)
+    settings = replace(settings, dtype="bfloat16") if narrowed else settings
+    first = torch.device("cpu") if narrowed else device  # it may fit the card only once narrowed
+    model, report = _load(AutoModelForCausalLM, name, device_map={"": first}, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"the model {name} lacks weights, such as {missing[0]}. Fetch it again.")
     _check_logits(model.eval(), name)
-    return prepare(model, settings), tokenizer
+    # An H100 would choose cuDNN's attention: it plans anew for each shape, and can give NaN.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return prepare(model, settings).to(device), tokenizer
 
 
 def prepare(model: Any, settings: Settings) -> Any:
@@ -149,8 +163,9 @@ def _adapter_options(folder: Path, model: Any) -> dict[str, Any]:
 
 
 def _merged(model: Any) -> Any:
-    """The base with its adapters added in, in float32: in bfloat16, small changes would vanish."""
-    model = model.float()
+    """The base with its adapters added in, in float32: in bfloat16, small changes would vanish.
+    It goes to the CPU first, since it may not fit the card so."""
+    model = model.cpu().float()
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     embedding, head = (getattr(layer, "base_layer", layer) for layer in ends)
     if (embedding, head) != ends and head.weight is embedding.weight:
@@ -247,14 +262,35 @@ def _open_chat(settings: Settings) -> Chat:
     tokenizer = _load(AutoTokenizer, name)
     if not tokenizer.chat_template:
         raise InputError(f"the model {name} has no chat template. Use an instruction-tuned one.")
-    return Chat(tokenizer, None)
+    return Chat(tokenizer, None, settings.plain_reasoning)
 
 
 def choose_device(name: str) -> torch.device:
+    if name != "cpu" and not torch.cuda.is_available():
+        _warn_of_idle_card()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     available = ["cpu", *(["cuda", *gpus] if gpus else [])]
     if name not in available:
         raise InputError(f"--device: this machine offers {', '.join(available)}, not {name}.")
+    if name != "cpu":
+        major, minor = torch.cuda.get_device_capability(name)
+        built = [int(x) for x in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+        if 10 * major + minor < min(built, default=0):
+            card = torch.cuda.get_device_name(name)
+            raise InputError(f"this torch has no code for the {card}. {_OTHER_TORCH}")
     return torch.device(name)
+
+
+@cache  # once is enough
+def _warn_of_idle_card() -> None:
+    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    found = subprocess.run(query, capture_output=True, text=True)
+    if not found.returncode and (card := found.stdout.partition("\n")[0]):
+        console.say(
+            f"Warning: torch {torch.__version__} cannot use this machine's GPU (name and driver: "
+            f"{card}). {_OTHER_TORCH}"
+        )

@@ -1,7 +1,8 @@
 """What keeps a large model within memory. None of it changes the loss or its gradient."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -57,3 +58,28 @@ def narrow(model: Any) -> Any:
         if frozen and layer.weight is not embedding and "lora_" not in name:
             layer.weight.data = layer.weight.data.to(torch.bfloat16)
     return model
+
+
+@contextmanager
+def _merged_adapters(model: Any, bfloat16: bool) -> Iterator[bool]:
+    """For a while, plain layers that hold weight + adapter stand in for LoRA's: a GPU's decode
+    step takes as long as it has operations. They are copies, since merging in place would round
+    the base. In float32 they would not fit a small card. Yields whether there are any."""
+    adapted = [
+        (parent, name, layer)
+        for parent in (model.modules() if bfloat16 else ())
+        for name, layer in parent.named_children()
+        if isinstance(getattr(layer, "base_layer", None), torch.nn.Linear)
+        and not (layer.lora_variant or any(layer.lora_bias.values()))  # such as DoRA
+    ]
+    try:
+        for parent, name, layer in adapted:
+            total = layer.base_layer.weight + sum(map(layer.get_delta_weight, layer.lora_A))
+            plain = torch.nn.Linear(1, 1, device="meta")
+            plain.weight = torch.nn.Parameter(total.bfloat16(), requires_grad=False)
+            plain.bias = layer.base_layer.bias
+            setattr(parent, name, plain)
+        yield bool(adapted)
+    finally:
+        for parent, name, layer in adapted:
+            setattr(parent, name, layer)

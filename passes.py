@@ -5,28 +5,79 @@ they are laid out as a *prefix tree*, in which a beginning that several share is
 None of this changes a result beyond rounding. Axes: R rows, L positions, N reply tokens.
 """
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria
 
-from loading import logits_of, uses_bfloat16
+import console
+import memory
+from chat import Chat
+from loading import is_out_of_memory, logits_of, uses_bfloat16
 from settings import Settings
 from worlds import InputError
 
 Rows = list[list[int]]
 _TREE_ARCHITECTURES = ("gpt2", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3")
+_CACHE = "cache" if Version(transformers.__version__).release >= (5, 24) else "past_key_values"
+_ACTION_END = re.compile("</(?:action|search|answer|python)>")
 
 
 class _Sampled(list[int]):
     """A reply's ids, with the log-probabilities that they were drawn with."""
 
     logprobs: Tensor
+    as_trained = True  # False if they came from merged adapters, which round otherwise
+    complete = False  # it was stopped after its action, and so has no end token
+
+
+class _Sampler:
+    """Replies to any number of prompts, in parts as large as memory allows."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self.limit: int | None = None  # of a part, if memory has set one; a run records it
+
+    def batch(self, settings: Settings) -> int:
+        return min(self.limit or settings.rollout_batch, settings.rollout_batch)
+
+    def __call__(self, model: Any, prompts: Rows, temperature: float, settings: Settings) -> Rows:
+        replies: Rows = []
+        decode = self._chat.decode if settings.stop_at_action else None
+        while part := prompts[len(replies) :][: self.limit]:
+            try:
+                replies += generate(model, part, self._chat.end_ids, temperature, settings, decode)
+            except Exception as error:
+                if len(part) == 1 or not is_out_of_memory(error):
+                    raise
+                self.limit = len(part) // 2
+                console.say(f"Out of memory. Going on with a rollout batch of {self.limit}.")
+        return replies
+
+
+class _AfterAction(StoppingCriteria):
+    """Stops a reply once it has closed an action outside a thought."""
+
+    def __init__(self, decode: Callable[[list[int]], str], start: int) -> None:
+        self._decode, self._start = decode, start
+        self.lengths: dict[int, int] = {}  # of the stopped replies, by row
+
+    def __call__(self, ids: Any, scores: Any, **_: Any) -> Any:
+        for row, token in enumerate(ids[:, -1].tolist()):
+            if row not in self.lengths and ">" in self._decode([token]):
+                reply = ids[row, self._start :].tolist()
+                said = re.sub("(?s)<think>.*?(</think>|$)", "", self._decode(reply))
+                self.lengths |= {row: len(reply)} if _ACTION_END.search(said) else {}
+        return torch.tensor([row in self.lengths for row in range(len(ids))], device=ids.device)
 
 
 class _Recorder(LogitsProcessor):
@@ -49,17 +100,26 @@ class _Recorder(LogitsProcessor):
 
 @torch.no_grad()
 def generate(
-    model: Any, prompts: Rows, end_ids: list[int], temperature: float, settings: Settings
+    model: Any,
+    prompts: Rows,
+    end_ids: list[int],
+    temperature: float,
+    settings: Settings,
+    _decode: Callable[[list[int]], str] | None = None,
 ) -> Rows:
-    """One reply per prompt, up to and including its first end token. Temperature 0 is greedy."""
+    """One reply per prompt, up to and including its first end token or, with `_decode`, the end
+    of its action. Temperature 0 is greedy."""
     ids, attended = _pad(prompts, "left", model.device)
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
     recorder = _Recorder(settings.temperature)
-    with _autocast(model, settings):
+    stops = [_AfterAction(_decode, ids.shape[1])] if _decode else []
+    bfloat16 = uses_bfloat16(settings, model.device)
+    with memory._merged_adapters(model, bfloat16) as merged, _autocast(model, settings):
         output = model.generate(
             input_ids=ids,
             attention_mask=attended,
-            cache=_read_once(model, prompts),
+            **{_CACHE: _read_once(model, prompts)},
+            stopping_criteria=stops,
             logits_processor=LogitsProcessorList([recorder]),
             max_new_tokens=settings.max_new_tokens,
             eos_token_id=end_ids,
@@ -67,15 +127,18 @@ def generate(
             **(sampling if temperature > 0 else {"do_sample": False}),
         )
     recorder.note(output)
-    replies = [_Sampled(_up_to_end(row, end_ids)) for row in output[:, ids.shape[1] :].tolist()]
-    for reply, logprobs in zip(replies, torch.cat(recorder.columns, dim=1).cpu(), strict=True):
-        reply.logprobs = logprobs[: len(reply)].clone()
-    return list(replies)
+    logprobs, stopped = torch.cat(recorder.columns, dim=1).cpu(), stops[0].lengths if stops else {}
+    replies: Rows = []
+    for row, tokens in enumerate(output[:, ids.shape[1] :].tolist()):
+        replies.append(reply := _Sampled(_up_to_end(tokens[: stopped.get(row)], end_ids)))
+        reply.logprobs = logprobs[row, : len(reply)].clone()
+        reply.as_trained, reply.complete = not merged, row in stopped
+    return replies
 
 
 def _known_logprobs(replies: Rows) -> list[Tensor]:
-    """Each reply's, if all came from `generate`. Otherwise none."""
-    known = [reply.logprobs for reply in replies if isinstance(reply, _Sampled)]
+    """Each reply's, if `generate` noted them all as scoring would. Otherwise none."""
+    known = [x.logprobs for x in replies if isinstance(x, _Sampled) and x.as_trained]
     return known if len(known) == len(replies) else []
 
 
@@ -118,7 +181,7 @@ def _read_once(model: Any, prompts: Rows) -> Any:
     if not _follows_mask(model):
         return None
     tree = _tree(model, [prompt[:-1] for prompt in prompts])
-    cache = model.get_decoder()(**tree.inputs, use_cache=True).cache
+    cache = getattr(model.get_decoder()(**tree.inputs, use_cache=True), _CACHE)
     places, _ = _pad(tree.paths, "left", model.device)
     columns = tree.inputs["input_ids"].shape[1]
     for layer in cache.layers:  # [R, heads, L, size] -> [prompts, heads, longest, size]
@@ -201,8 +264,14 @@ def _follows_mask(model: Any) -> bool:
 def _pad(rows: Rows, side: str, device: torch.device) -> tuple[Tensor, Tensor]:
     """Ids and a mask of the real ones. The mask comes from lengths, so no pad id is needed."""
     tensors = [torch.tensor(row) for row in rows]
-    ids = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side).to(device)
-    return ids.clamp(min=0), (ids >= 0).long()
+    ids = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side)
+    if _lacks_flash_attention(device):  # with no padding, it would get the slowest attention kernel
+        ids = torch.nn.functional.pad(ids, (1, 0) if side == "left" else (0, 1), value=-1)
+    return ids.clamp(min=0).to(device), (ids >= 0).long().to(device)
+
+
+def _lacks_flash_attention(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
 
 
 def _up_to_end(row: list[int], end_ids: list[int]) -> list[int]:

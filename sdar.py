@@ -12,6 +12,7 @@ Departures from that code:
 1. The skills are short texts of our own. Theirs are longer, and were drawn from past episodes.
 2. The teacher's prompt is never cut. Theirs loses its beginning, the skills, at the prompt limit.
 3. The laptop preset has ten times their distill_coef.
+4. WebShop's skills are picked once, from the task. Theirs are picked per turn, from the prompt.
 The departures listed in grpo.py hold here too.
 """
 

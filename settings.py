@@ -9,7 +9,7 @@ import json
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar, get_args
 
@@ -80,7 +80,7 @@ class Settings:
     adapter: str = ""  # the folder of a LoRA adapter of --model, to start from and go on training
     gradient_checkpointing: bool = True  # recompute layers in the backward pass, to save memory
     micro_batch: int = 4  # turns per forward pass; does not change the gradient
-    rollout_batch: int = 32  # episodes played side by side
+    rollout_batch: int = 32  # the most episodes played side by side; fewer if memory is short
     device: str = "auto"  # "cpu", "cuda", "cuda:1"; auto takes CUDA if there is any
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # compute type; weights stay float32
 
@@ -92,6 +92,12 @@ class Settings:
     eval_every: int = 5  # updates between evaluations; 0 keeps only the first and the last
     save_every: int = 10  # updates between checkpoints; 0 keeps only the last
     track: Literal["none", "tensorboard", "wandb"] = "none"  # where else to send the metrics
+    _: KW_ONLY
+
+    # Replies of pretrained models.
+
+    stop_at_action: bool = False  # end a reply with its action's closing tag, to save decode steps
+    plain_reasoning: bool = False  # ask for no <think> tags if the chat template has closed them
 
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # a script's own defaults, by environment
     LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults for the tiny model's preset
@@ -163,7 +169,7 @@ _LAPTOP = {
     "kl_coef": 0.01,  # for every script, though SMRC-SD's paper has none
     "warmup_updates": 0,
 }
-# Sized for a 16 GB card, even one without bfloat16. Generation's cache is what fills it.
+# Sized for a 16 GB card, even one without bfloat16. The rollout batch shrinks to fit it.
 _GPU = {
     "model": "Qwen/Qwen3-1.7B",
     "lora_rank": 16,
@@ -172,29 +178,27 @@ _GPU = {
     "minibatch_turns": 64,
     "max_prompt_tokens": 2048,
     "max_new_tokens": 256,
-    "rollout_batch": 8,
+    "rollout_batch": 128,
     "warmup_updates": 0,
     "eval_tasks": 128,
     "eval_every": 10,
     "save_every": 1,  # adapters are small
 }
 _GPU_BY_ENV = {
-    "alfworld": {"max_turns": 30, "max_prompt_tokens": 1024, "rollout_batch": 16},
+    "alfworld": {"max_turns": 30, "max_prompt_tokens": 1024},
     "searchqa": {"tasks_per_update": 16},
     "python": {"tasks_per_update": 16},
 }
 # These follow the model and the data, whichever preset chose them.
 _TINY_MODEL = {"learning_rate": 1e-4, "max_new_tokens": 16, "micro_batch": 32, "rollout_batch": 128}
 _TINY_MODEL |= {"gradient_checkpointing": False}
-# A small pretrained model on a CPU. Without KL and entropy terms, tied groups need no pass.
+# A small pretrained model on a CPU.
 _PRETRAINED_LAPTOP = {
     "updates": 8,
     "tasks_per_update": 4,
     "minibatch_turns": 48,
     "learning_rate": 3e-5,
     "max_new_tokens": 32,
-    "kl_coef": 0.0,
-    "entropy_coef": 0.0,
     "micro_batch": 8,
     "eval_tasks": 96,
     "eval_every": 0,
@@ -220,10 +224,13 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
         raise InputError(f"--preset must be laptop, gpu or paper, not {preset!r}.")
     env = chosen.get("env", cls.env)
     values: dict[str, Any] = {"preset": preset} | _env_defaults(env) | cls.BY_ENV.get(env, {})
+    values["plain_reasoning"] = True
     if preset == "laptop":
         values |= _LAPTOP | _LAPTOP_BY_ENV.get(env, {})
     elif preset == "gpu":
-        values |= _GPU | _GPU_BY_ENV.get(env, {})
+        values |= _GPU | _GPU_BY_ENV.get(env, {}) | {"stop_at_action": env in ENVS}
+    else:
+        values["rollout_batch"] = 128
     if (values | chosen).get("data") == "generated":
         values |= _GENERATED_DATA
         values |= {"max_turns": _GENERATED_TURNS[env]} if env in _GENERATED_TURNS else {}
@@ -232,8 +239,9 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
         values |= _TINY_MODEL | (cls.LAPTOP if preset == "laptop" else {})
     elif preset == "laptop":
         values |= _PRETRAINED_LAPTOP | ({"learning_rate": 3e-4} if adapters else {})
-        if env == "searchqa" and (values | chosen)["data"] == "generated":
-            values["micro_batch"] = 12  # its prompts are short, and most are shared
+        if (values | chosen)["data"] == "generated":  # the only tasks that we tuned on
+            values |= {"kl_coef": 0.0, "entropy_coef": 0.0}  # so tied groups need no pass
+            values |= {"micro_batch": 12} if env == "searchqa" else {}  # its prompts are short
         values["gradient_checkpointing"] = psutil.virtual_memory().total < _AMPLE_MEMORY
     elif adapters:
         values |= _LORA
@@ -243,7 +251,9 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
 
 
 def _stored(cls: type[Settings], folder: str) -> dict[str, Any]:
-    stored = read_config(folder)["settings"]
+    """A setting that is newer than the run has its field's default, which changes nothing."""
+    defaults = {field.name: field.default for field in fields(cls) if field.default is not MISSING}
+    stored = defaults | read_config(folder)["settings"]
     return {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
 
 

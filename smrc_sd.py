@@ -11,6 +11,9 @@ action (context).
 
     python smrc_sd.py --env alfworld
 
+Their 86.5% on ALFWorld is Qwen3-1.7B's, after 250 updates with 30 turns and 512 reply tokens, over
+128 games played four times each.
+
 Rules and settings follow the authors' code; we could not open the paper. Departures from the code:
 1. The state leaves out actions that the world rejected. As we read their rollout loop, it does not.
 2. The state counts an action from a badly formed reply, if the world carried it out.
@@ -19,9 +22,10 @@ Rules and settings follow the authors' code; we could not open the paper. Depart
 5. One token count covers a mini-batch, for this term as for GRPO's.
 6. The entropy bonus, a default of their framework, is a setting shared with the baselines.
 7. The turn limit is the paper's 50, where their Qwen2.5 launcher inherits 30.
-8. A task without a path borrows its group's shortest win, or gets GRPO only. Theirs is an error.
+8. A task without a path borrows its group's shortest win (an option of theirs), or gets GRPO only.
 9. The matchers for Search-QA and for any other environment are ours.
 10. The laptop preset has ten times their distill_coef, and the KL term of the other scripts.
+11. Text after </action> leaves a reply valid, as in the other scripts. On ALFWorld, theirs is not.
 The departures listed in grpo.py hold here too.
 """
 
@@ -166,7 +170,7 @@ def history_of(episode: Episode) -> tuple[list[Observation], list[str]]:
 
 
 def reference_for(episode: Episode, batch: list[Episode]) -> Reference | None:
-    """The environment's or, ours, the group's shortest win."""
+    """The environment's or, failing that, the group's shortest win."""
     wins = [other for other in batch if other.group == episode.group and other.won]
     if episode.reference or not wins:
         return episode.reference

@@ -7,6 +7,7 @@ import copy
 import multiprocessing
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
+import console
 from envs import Env, Observation, Reference, Task
 from worlds import InputError
 
@@ -21,6 +23,7 @@ T = TypeVar("T")
 # These threads last, since a sandbox may die with the thread that started it. Unlike those of
 # concurrent.futures, one that hangs does not keep the program from ending.
 _pool = cache(ThreadPool)
+_SECONDS_BETWEEN_REPORTS = 60
 
 
 class _TooSlow(BaseException):
@@ -34,7 +37,7 @@ class Worlds:
         self._env, self._seconds = env, seconds
         self._playing: dict[Hashable, tuple[Task, Env]] = {}
         self._waiting: deque[tuple[Hashable, Task]] = deque()
-        self._places = 0
+        self._places, self._turns, self._last_report = 0, 0, time.monotonic()
 
     def __enter__(self) -> "Worlds":
         return self
@@ -61,9 +64,9 @@ class Worlds:
         self._playing |= started
         return self._call([(task, partial(w.reset, task)) for task, w in started.values()])
 
-    def _queue(self, tasks: dict[Any, Task], places: int) -> tuple[list[Any], list[Observation]]:
+    def _queue(self, episodes: list[Any], places: int) -> tuple[list[Any], list[Observation]]:
         """Start as many episodes as there are places. Returns them, and what they see."""
-        self._waiting, self._places = deque(tasks.items()), places
+        self._waiting, self._places = deque((x, x.task) for x in episodes), places
         return self._refill({})
 
     def _refill(self, going_on: dict[Any, Observation]) -> tuple[list[Any], list[Observation]]:
@@ -73,9 +76,13 @@ class Worlds:
             self._call([(task, world.close) for task, world in map(self._playing.pop, ended)])
             tasks = dict(self._waiting.popleft() for _ in range(free))
             going_on = going_on | dict(zip(tasks, self.reset(tasks), strict=True))
+        if going_on and time.monotonic() - self._last_report > _SECONDS_BETWEEN_REPORTS:
+            self._last_report, left = time.monotonic(), len(going_on) + len(self._waiting)
+            console.say(f"  playing: {self._turns} turns so far, {left} episodes to finish")
         return list(going_on), list(going_on.values())
 
     def step(self, episodes: Sequence[Hashable], actions: Sequence[str]) -> list[Observation]:
+        self._turns += len(episodes)
         pairs = zip(map(self._playing.__getitem__, episodes), actions, strict=True)
         return self._call([(task, partial(world.step, action)) for (task, world), action in pairs])
 

@@ -1,6 +1,7 @@
 """UniOPSD: give each turn a second opinion, from hindsight, and fuse it with GiGPO's step credit.
 
-UniOPSD, arXiv 2609.34810, and its code, Zenghuang-Fu/Uniopsd.
+UniOPSD, arXiv 2609.34810, and its code, Zenghuang-Fu/Uniopsd. That code credits StepOPSD for the
+peer teacher, and RLSD for the token weights.
 
 GiGPO gives a turn an *outcome* credit: its return, less the mean of its *anchor*, the group's turns
 that saw the same observation. Where a task has both wins and losses, the policy also scores the

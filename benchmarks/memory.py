@@ -1,4 +1,5 @@
-"""The memory estimate: checked against measured peaks, then applied to the Qwen models.
+"""The memory estimate: checked against measured peaks, then applied to the Qwen models with a
+rollout batch of 8.
 
 python -m benchmarks.memory
 
@@ -10,12 +11,10 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import torch
 import tyro
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen2Config, Qwen3Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3Config
 
 import common
 import graphopd
@@ -23,27 +22,14 @@ import loading
 from chat import Prompt
 from envs import Observation
 from estimate import GIB, needs
+from lab._speed import bytes_in_use
+from lab._stand_in import SHAPES, shape
 from settings import ENVS, Settings, make_settings
 
-
-def _shape(
-    kind: Any, width: int, feed: int, layers: int, heads: int, keys: int, **more: Any
-) -> Any:
-    sizes = {"hidden_size": width, "intermediate_size": feed, "num_hidden_layers": layers}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": keys}
-    return kind(**{"vocab_size": 151_936, "tie_word_embeddings": True} | sizes | more)
-
-
-QWEN = {
-    "Qwen3-1.7B": _shape(Qwen3Config, 2048, 6144, 28, 16, 8, head_dim=128),
-    "Qwen2.5-3B": _shape(Qwen2Config, 2048, 11008, 36, 16, 2),
-    "Qwen2.5-7B": _shape(
-        Qwen2Config, 3584, 18944, 28, 28, 4, vocab_size=152_064, tie_word_embeddings=False
-    ),
-}
+QWEN = {name.removeprefix("Qwen/").removesuffix("-Instruct"): x for name, x in SHAPES.items()}
 SMALL = {
-    "Qwen3, 48M": _shape(Qwen3Config, 256, 768, 12, 4, 2, head_dim=64),
-    "SmolLM2-135M": _shape(LlamaConfig, 576, 1536, 30, 9, 3, vocab_size=49_152),
+    "Qwen3, 48M": shape(Qwen3Config, 256, 768, 12, 4, 2, head_dim=64),
+    "SmolLM2-135M": shape(LlamaConfig, 576, 1536, 30, 9, 3, vocab_size=49_152),
 }
 _SIZES = {"max_prompt_tokens": 512, "max_new_tokens": 64, "rollout_batch": 8, "micro_batch": 2}
 _SHORT = {"max_prompt_tokens": 96, "max_new_tokens": 8, "micro_batch": 1}  # CPUs emulate bfloat16
@@ -57,20 +43,12 @@ _CHECKS: list[tuple[str, dict[str, Any]]] = [
 ]
 
 
-def _in_use(device: torch.device, peak: bool) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated() if peak else torch.cuda.memory_allocated()
-    lines = Path("/proc/self/status").read_text().splitlines()
-    name = "VmHWM" if peak else "VmRSS"
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(name))
-
-
 def measure(config: Any, settings: Settings) -> int:
     import peft  # noqa: F401  (its code is not the model's memory)
 
     device = loading.choose_device(settings.device)
     tokenizer = AutoTokenizer.from_pretrained(loading.TINY_MODELS / "alfworld")
-    before = _in_use(device, peak=False)
+    before = bytes_in_use(device, peak=False)
     with device:
         model = loading.prepare(AutoModelForCausalLM.from_config(config), settings)
     policy = common.Policy(model, tokenizer, settings)
@@ -85,7 +63,7 @@ def measure(config: Any, settings: Settings) -> int:
             scores = policy.forward(turns[: settings.micro_batch])
             (scores.logprobs + scores.entropy).mean().backward()
         policy.step()
-    return _in_use(device, peak=True) - before
+    return bytes_in_use(device, peak=True) - before
 
 
 def main(check: bool = True) -> None:
@@ -118,7 +96,8 @@ def main(check: bool = True) -> None:
                 replace(make_settings(graphopd.Settings, preset, env=env), lora_rank=rank)
                 for env in ENVS
             )
-            found = [needs(config, settings, bfloat16, rank) for settings in every]
+            least = (replace(settings, rollout_batch=8) for settings in every)
+            found = [needs(config, settings, bfloat16, rank) for settings in least]
             print(
                 f"{name} {preset}, rank {rank}, bfloat16 {bfloat16}: "
                 f"{found[0].peak / GIB:.1f} GiB on ALFWorld, at most "

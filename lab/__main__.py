@@ -17,7 +17,8 @@ _USAGE = """usage: python -m lab COMMAND [--help]
   audit      whether a credit rule finds the turns that decided an episode
   compare    train scripts over several seeds, and tell differences from noise
   warmstart  teach a model an environment by imitation, or make a tiny one
-  teacher    whether a model reads privileged text, and so can be its own teacher"""
+  teacher    whether a model reads privileged text, and so can be its own teacher
+  check      try a preset on this machine in a few minutes, before a long job"""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -48,6 +49,11 @@ def main(argv: Sequence[str]) -> None:
             from lab import _teacher
 
             _teacher.teacher(_teacher.parse(arguments))
+        case "check":
+            from lab import _check
+
+            if not _check.check(_check.parse(arguments)):
+                sys.exit(1)
         case "-h" | "--help":
             print(_USAGE)
         case _:

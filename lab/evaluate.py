@@ -11,6 +11,7 @@ import tyro
 from tqdm import trange
 
 import console
+import estimate
 import loading
 from common import Episode, Policy, turns_of
 from env_loading import make_env
@@ -101,8 +102,13 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
 
 def _untrained_policy(settings: Settings, device: torch.device) -> Policy:
     settings = replace(settings, kl_coef=0, lora_rank=0)  # so no reference, and no new adapter
-    settings = loading._with_dtype(settings, loading.load_config(settings), device)
-    return Policy(*loading.load_model(settings, device), settings)
+    config = loading.load_config(settings)
+    settings = loading._with_dtype(settings, config, device)
+    # Of what a run needs, that with the smallest adapter comes closest to training nothing.
+    rows = estimate._fitting_batch(config, settings, False, 1, estimate._free(device))
+    policy = Policy(*loading.load_model(settings, device), settings)
+    policy._sampler.limit = rows
+    return policy
 
 
 def _summary(plays: list[list[Episode]]) -> dict[str, Any]:

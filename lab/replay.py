@@ -22,10 +22,8 @@ def causal_effects(
 ) -> dict[Point, float]:
     """The episode's reward less the mean reward of the branches that act otherwise at that turn.
     It includes their luck. A turn is left out if the policy offers no other action there."""
-    wanted, size = (
-        [point for point in points for _ in range(branches)],
-        policy.settings.rollout_batch,
-    )
+    wanted = [point for point in points for _ in range(branches)]
+    size = policy.settings.rollout_batch
     temperature, max_turns = policy.settings.temperature, policy.settings.max_turns
     rewards = defaultdict(list)
     for start in trange(0, len(wanted), size, desc="replaying", leave=False, disable=None):

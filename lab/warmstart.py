@@ -21,6 +21,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 import console
 import estimate
 import loading
+import memory
 from common import Policy, Turn, turns_of
 from env_loading import make_env
 from envs import Env
@@ -121,6 +122,10 @@ def warmstart(
         policy = _from_nothing(source, settings, steps or STEPS.get(env, _OWN_STEPS))
 
     _save(policy, folder, narrow=not model)
+    if model and settings.lora_rank:  # merging took it off the card
+        merged = policy.model.requires_grad_(False)
+        merged = memory.narrow(merged) if settings.dtype == "bfloat16" else merged
+        merged.to(loading.choose_device(device))
     replies = islice(source.examples(random.Random(seed)), 300)
     longest = 1 + max(len(policy.chat.encode(example.reply)) for example in replies)
     flags = ["--env", env, "--model", str(folder)]
@@ -162,7 +167,7 @@ def _from_pretrained(source: Demonstrator | Lessons, settings: Settings, steps: 
     stream = _shuffled(source.examples(rng), rng, pool_size=256)
     _train(policy, source.env, stream, steps, _PRETRAINED_TURNS, Muon([]))
     if settings.lora_rank:
-        policy.model = policy.model.float().merge_and_unload()
+        policy.model = loading._merged(policy.model)
     return policy
 
 

@@ -16,7 +16,7 @@ import pytest
 
 import common
 import grpo
-from lab import evaluate
+from lab import _check, _teacher, evaluate
 from lab.__main__ import main as lab
 from settings import flag, parse_settings
 from tests.helpers import ROOT, SCRIPTS, read_log
@@ -54,7 +54,7 @@ def test_links_lead_somewhere(page):
 
 @each_page
 def test_flags_exist(page):
-    classes = [evaluate.Evaluation, *(script.Settings for script in SCRIPTS)]
+    classes = [evaluate.Evaluation, _teacher.Check, _check.Check, *(x.Settings for x in SCRIPTS)]
     names = {field.name for cls in classes for field in fields(cls)}
     for path in TOOLS:  # tyro makes flags of a command's parameters
         for node in ast.parse(read(path)).body:
@@ -149,7 +149,8 @@ def test_every_loop_holds_grpos_lines_in_order(script):
         text = re.sub(
             r"step, (\w+) in enumerate\((.*)\):", r"\1 in \2:", inspect.getsource(function)
         )
-        return [line for line in text.splitlines() if "experiment.Run(" not in line]
+        own = ("experiment.Run(", "idle = ")  # GraphOPD's term acts on every turn
+        return [line for line in text.splitlines() if not any(x in line for x in own)]
 
     remaining = iter(lines(script.main))
     assert [line for line in lines(grpo.main) if line not in remaining] == []

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# The unstaged results in docs/results.md: bash benchmarks/unstaged.sh TABLE...
+# Repeated, it continues. $OUT moves the folders, $JOBS sets the runs at a time, and $GAMES names
+# the folder that holds the official games, which are otherwise fetched.
+set -euo pipefail
+out="${OUT:-runs/unstaged}" games="${GAMES:-official}"
+lab() { python -m lab "$@"; }
+once() {  # the last two arguments are --out and its folder
+  [ -n "$(ls -A "${!#}" 2>/dev/null)" ] || lab "$@"
+}
+compare() { lab compare "$@" --preset laptop --jobs "${JOBS:-0}"; }
+few=(--model HuggingFaceTB/SmolLM2-135M-Instruct --env searchqa --demonstrations 4)
+start=(--env searchqa --model "$out/start")
+real=(--env alfworld --model models/alfworld-real --data "$games")
+
+for table in "$@"; do
+  case "$table" in
+  graphopd)
+    once warmstart "${few[@]}" --out "$out/start"
+    compare graphopd.py "${start[@]}" --out "$out/searchqa" ;;
+  imitation)
+    once warmstart "${few[@]}" --steps "${STEPS:-180}" --out "$out/imitation"
+    once evaluate --env searchqa --model "$out/imitation" --out "$out/imitation-test" ;;
+  searchqa)
+    once warmstart "${few[@]}" --out "$out/start"
+    compare grpo.py sdar.py graphopd.py smrc_sd.py uniopsd.py "${start[@]}" --out "$out/searchqa" ;;
+  teacher)
+    once warmstart "${few[@]}" --out "$out/start"
+    once teacher "${start[@]}" --tasks 24 --out "$out/teacher-start"
+    once teacher "${real[@]}" --out "$out/teacher-real"
+    once teacher --env alfworld --out "$out/teacher-demonstration" ;;
+  games)
+    compare grpo.py graphopd.py smrc_sd.py uniopsd.py "${real[@]}" --out "$out/games" ;;
+  *)
+    echo "There is no table $table." >&2
+    exit 2 ;;
+  esac
+done

@@ -1,0 +1,156 @@
+"""Rollouts that suit a GPU: a batch that fits, no idle places, and no wasted decode steps."""
+
+import re
+
+import pytest
+import torch
+from peft.tuners.lora import LoraLayer
+
+import common
+import estimate
+import experiment
+import grpo
+import passes
+import stepping
+from benchmarks import decode
+from chat import Prompt
+from envs import AlfWorld
+from lab._stand_in import SHAPES
+from settings import ENVS, Settings, make_settings, parse_settings
+from tests.helpers import distance, load_policy, nudge, read_log, small, train
+
+PROMPTS = [Prompt("", "", list(range(5, 9 + n))) for n in range(7)]
+
+
+def with_memory_for(rows, monkeypatch):
+    """Returns the sizes that generate() is asked for."""
+    asked, generate = [], passes.generate
+
+    def limited(model, prompts, *more):
+        asked.append(len(prompts))
+        if len(prompts) > rows:
+            raise torch.OutOfMemoryError
+        return generate(model, prompts, *more)
+
+    monkeypatch.setattr(passes, "generate", limited)
+    return asked
+
+
+def test_out_of_memory_halves_the_batch_and_loses_no_reply(models, monkeypatch):
+    policy = load_policy(small(model=models["qwen3"]))
+    expected, asked = policy.sample(PROMPTS, 0), with_memory_for(3, monkeypatch)
+    assert policy.sample(PROMPTS, 0) == expected and asked == [7, 3, 3, 1]
+    with_memory_for(0, monkeypatch)
+    with pytest.raises(torch.OutOfMemoryError):
+        policy.sample(PROMPTS, 0)
+
+
+def test_a_resume_keeps_the_batch_that_memory_had_set(tmp_path, monkeypatch):
+    with monkeypatch.context() as small_card:
+        with_memory_for(3, small_card)
+        whole = train(grpo, tmp_path / "whole", updates=2)
+        train(grpo, run := tmp_path / "run")
+    assert read_log(run)[-1]["train/rollout_batch"] == 3
+    assert distance(whole, train(grpo, run, updates=2, resume=True)) == 0
+    flags = ["--resume", "--out", str(run), "--updates", "3", "--rollout-batch", "5"]
+    grpo.main(parse_settings(grpo.Settings, flags))
+    assert read_log(run)[-1]["train/rollout_batch"] == 5
+
+
+def test_a_large_models_batch_is_sized_to_the_free_memory(models, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(estimate, "LARGE", 0)
+    monkeypatch.setattr(estimate, "_free", lambda _: 1)
+    asked = with_memory_for(100, monkeypatch)
+    train(grpo, tmp_path, model=models["qwen3"])
+    assert set(asked) == {1} == {read_log(tmp_path)[-1]["train/rollout_batch"]}
+    assert "To fit in memory" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize("gibibytes, bfloat16", [(14.5, False), (14.5, True), (39, True)])
+def test_the_gpu_preset_takes_the_largest_batch_that_fits(env, gibibytes, bfloat16):
+    def share(rows):
+        settings = make_settings(Settings, "gpu", env=env, rollout_batch=rows)
+        return estimate.needs(config, settings, bfloat16, 16).peak / free
+
+    settings, free = make_settings(Settings, "gpu", env=env), gibibytes * 2**30
+    config = SHAPES[settings.model]
+    rows = estimate._fitting_batch(config, settings, bfloat16, 16, free)
+    assert share(rows) < 1 and share(rows + 1) > 0.9
+
+
+def test_a_waiting_episode_takes_a_finished_ones_place(monkeypatch):
+    settings, env = small(rollout_batch=2, max_turns=4), AlfWorld()
+    policy, asked = load_policy(settings), with_memory_for(2, monkeypatch)
+    episodes = [common.Episode(task, n) for n, task in enumerate(env.tasks("validation")[:4])]
+    lengths = dict(zip(episodes, [4, 1, 2, 1], strict=True))
+    monkeypatch.setattr(common.Episode, "is_over", lambda e, _: len(e.turns) == lengths[e])
+    common.play(policy, env, episodes, 1.0, settings)
+    assert asked == [2, 2, 2, 2] and {e: len(e.turns) for e in episodes} == lengths
+
+
+@pytest.mark.parametrize(
+    "kept, dropped",
+    [
+        ("<action>look</action>", " and then"),
+        ("<think>or <action>wait</action>?</think><search>x</search>", "<answer>y</answer>"),
+        ("<think>never closed <action>look</action> so", ""),
+        ("1 > 0, <b>no action</b>", ""),
+    ],
+)
+def test_a_reply_stops_after_its_action(models, monkeypatch, kept, dropped):
+    policy = load_policy(small(model=models["qwen2"], stop_at_action=True, max_new_tokens=80))
+    chat = policy.chat
+    wanted, other = chat.encode(kept) + chat.encode(dropped) + chat.end_ids[:1], [9] * 80
+
+    def dictate(_layer, _input, logits):
+        logits[[0, 1], -1, [wanted[min(len(steps), len(wanted) - 1)], 9]] += 1000
+        steps.append(1)
+
+    steps = []
+    policy.model.get_output_embeddings().register_forward_hook(dictate)
+    reply, longer = policy.sample(PROMPTS[:2], 1.0)
+    assert reply == (chat.encode(kept) if dropped else wanted) and longer == other
+    assert reply.complete == bool(dropped) and len(reply.logprobs) == len(reply)
+
+
+def test_only_the_gpu_preset_stops_replies_and_only_in_our_environments():
+    def stops(preset, env):
+        return make_settings(Settings, preset, env=env).stop_at_action
+
+    assert stops("gpu", "webshop") and not (stops("paper", "webshop") or stops("gpu", "a.py:B"))
+
+
+def test_adapters_are_sampled_merged_and_the_base_is_untouched(models):
+    policy = load_policy(small(model=models["qwen3"], lora_rank=2, dtype="bfloat16"))
+    nudge(policy, 0.1)
+    before, calls = {n: x.clone() for n, x in policy.model.state_dict().items()}, []
+    for layer in policy.model.modules():
+        if isinstance(layer, LoraLayer):
+            layer.register_forward_hook(lambda *_: calls.append(1))
+    replies = policy.sample(PROMPTS, 1.0)
+    assert not calls and not passes._known_logprobs(replies)  # training scores them itself
+    after = policy.model.state_dict()
+    assert before.keys() == after.keys() and all(torch.equal(before[n], after[n]) for n in before)
+    turns = [
+        common.Turn(None, p, r, "", "", True, None) for p, r in zip(PROMPTS, replies, strict=True)
+    ]
+    sampled = torch.cat([reply.logprobs for reply in replies])
+    near, far = (torch.cat(x.score(turns)) - sampled for x in (policy, policy.start))
+    assert near.abs().mean() < far.abs().mean() / 10
+
+
+def test_a_decode_step_has_no_more_operations_with_lora():
+    every = (make_settings(Settings, "gpu", dtype="bfloat16", lora_rank=rank) for rank in (16, 0))
+    with_lora, without = (decode._operations_per_step(decode._policy(x)) for x in every)
+    assert 0 < with_lora <= without
+
+
+def test_a_run_shows_its_progress_and_its_expected_end(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(stepping, "_SECONDS_BETWEEN_REPORTS", 0)
+    train(grpo, tmp_path, updates=3)
+    printed = capsys.readouterr().out
+    assert "playing: 2 turns so far, 2 episodes to finish" in printed.partition("evaluation")[0]
+    assert len(re.findall(r"(?m)^At this pace, the run ends in \d+ min", printed)) == 1
+    history = [{"update": 0, "time/eval": 100}, {"update": 1, "time/update": 7}]
+    assert experiment._seconds_left(small(updates=11, eval_every=5), history) == 10 * 7 + 3 * 100
