@@ -65,21 +65,26 @@ def _merged_adapters(model: Any, bfloat16: bool) -> Iterator[bool]:
     """For a while, plain layers that hold weight + adapter stand in for LoRA's: a GPU's decode
     step takes as long as it has operations. They are copies, since merging in place would round
     the base. In float32 they would not fit a small card. Yields whether there are any."""
-    adapted = [
-        (parent, name, layer)
-        for parent in (model.modules() if bfloat16 else ())
-        for name, layer in parent.named_children()
-        if isinstance(getattr(layer, "base_layer", None), torch.nn.Linear)
-        and not (layer.lora_variant or any(layer.lora_bias.values()))  # such as DoRA
-    ]
+    layers = [(x, name, layer) for x in model.modules() for name, layer in x.named_children()]
+    replaced = [place for place in layers if bfloat16 and _is_plain_lora(place[2])]
+    head = model.get_output_embeddings()
+    if replaced and isinstance(head, torch.nn.Linear):  # or autocast would round it at every step
+        replaced += [place for place in layers if place[2] is head]
     try:
-        for parent, name, layer in adapted:
-            total = layer.base_layer.weight + sum(map(layer.get_delta_weight, layer.lora_A))
+        for parent, name, layer in replaced:
+            base = getattr(layer, "base_layer", layer)
+            deltas = (layer.get_delta_weight(adapter) for adapter in getattr(layer, "lora_A", ()))
             plain = torch.nn.Linear(1, 1, device="meta")
-            plain.weight = torch.nn.Parameter(total.bfloat16(), requires_grad=False)
-            plain.bias = layer.base_layer.bias
+            plain.weight = torch.nn.Parameter(sum(deltas, base.weight).bfloat16(), False)
+            plain.bias = base.bias
             setattr(parent, name, plain)
-        yield bool(adapted)
+        yield bool(replaced)
     finally:
-        for parent, name, layer in adapted:
+        for parent, name, layer in replaced:
             setattr(parent, name, layer)
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """Not DoRA, for one, which is more than a sum."""
+    linear = isinstance(getattr(layer, "base_layer", None), torch.nn.Linear)
+    return linear and not (layer.lora_variant or any(layer.lora_bias.values()))

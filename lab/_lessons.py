@@ -83,7 +83,7 @@ class Lessons:
         if task not in self._wins:
             path = self._path(task) or []
             seen = replay(self.env, task, path)
-            replies: list[str | None] = [""] * (len(seen) - 1) * seen[-1].won
+            replies: list[str | None] = ["" for _ in seen[1:] if seen[-1].won]
             self._wins[task] = [Shown(task, seen, path, replies)]
         return rng.choice(self._wins[task])
 

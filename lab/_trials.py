@@ -24,8 +24,8 @@ from settings import make_settings
 _TOLERANCE = {"float32": (1e-3, 1e-2), "bfloat16": (0.1, 0.25)}
 # Kernels work in tiles of 64 or 128 positions, and have failed just on and beside their edges.
 _LENGTHS = (31, 63, 64, 65, 127, 128, 129, 192, 256, 320)
-_SMALL = {"tasks_per_update": 1, "group_size": 2, "max_turns": 2, "minibatch_turns": 2}
-_SMALL |= {"max_new_tokens": 16, "eval_tasks": 1, "warmup_updates": 0}
+_SMALL: dict[str, Any] = {"tasks_per_update": 1, "group_size": 2, "max_turns": 2}
+_SMALL |= {"minibatch_turns": 2, "max_new_tokens": 16, "eval_tasks": 1, "warmup_updates": 0}
 
 
 def require(holds: bool, finding: str) -> str:

@@ -1,10 +1,10 @@
 """Imitation: of correct play by a chat model, or by a tiny model that is made from nothing."""
 
-import math
 import random
 import re
 import shlex
 import statistics
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -144,7 +144,7 @@ def warmstart(
 def _fitted(settings: Settings, choose_rank: bool) -> Settings:
     """With what it takes to fit a pretrained model's context, and this machine's memory."""
     config = loading.load_config(replace(settings, max_prompt_tokens=1))
-    positions = getattr(config, "max_position_embeddings", math.inf)
+    positions = getattr(config, "max_position_embeddings", sys.maxsize)
     if positions < settings.max_prompt_tokens + settings.max_new_tokens:
         settings = replace(settings, max_prompt_tokens=positions // 2)  # a teacher needs more
     device = loading.choose_device(settings.device)
