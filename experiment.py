@@ -2,20 +2,15 @@
 
 import copy
 import hashlib
-import heapq
-import json
 import math
-import os
 import random
-import shlex
 import signal
 import statistics
 import sys
-import threading
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,13 +26,12 @@ import estimate
 import loading
 import parallel
 import tracking
-from chat import Chat, Prompt
+from _guards import credit_rule, signals, text
 from common import Credits, Episode, Metrics, MicroBatch, Policy
 from env_loading import make_env
 from envs import Env, Task
 from runfolder import RunFolder, episode_record, weights_fingerprint
 from settings import AnySettings, Settings, parse_settings, read_config
-from stepping import Worlds
 from worlds import InputError
 
 State = dict[str, Any]  # what a method carries from one update to the next; it must fit in JSON
@@ -45,7 +39,6 @@ GRAD_RATIO = {"distill/grad_ratio": "the distillation gradient over GRPO's"}
 _TIED_UPDATES_BEFORE_WARNING = 3
 _LOGGED_GROUPS = 4
 _STOPPED = "Stopped. A script continues with --resume --out FOLDER, and a comparison if repeated."
-_RETURN_A_PAIR = "credit() must return a pair: a dictionary from turn to Credit, and the state."
 _LIMIT_WARNINGS = {
     "train/shortened_share": "Warning: most prompts were shortened. Raise --max-prompt-tokens.",
     "train/cut_off_share": "Warning: most replies were cut off. Raise --max-new-tokens.",
@@ -82,34 +75,7 @@ def _users_cause(error: Exception) -> str:
         return f"out of memory. {estimate.LESS_MEMORY}"
     # A script unpacks what credit() returns before Run.check can see it.
     line = traceback.extract_tb(error.__traceback__)[-1].line or ""
-    return _RETURN_A_PAIR if "unpack" in str(error) and "= credit(" in line else ""
-
-
-@contextmanager
-def _stop_requests() -> Iterator[set[int]]:
-    """The first Ctrl-C, SIGTERM or SIGHUP is only noted in this set. A second has its usual effect,
-    unless it is SIGHUP: a terminal that closes may send several."""
-    received: set[int] = set()
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # by nohup
-        numbers.append(signal.SIGHUP)
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    usual = {number: signal.getsignal(number) for number in numbers if on_main_thread}
-
-    def request(number: int, _: Any) -> None:
-        received.add(number)
-        for urgent in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(urgent, usual[urgent])
-        with suppress(OSError):  # not print(), which the signal may have interrupted
-            os.write(2, b"\nStopping as soon as the run is saved. Ctrl-C again stops at once.\n")
-
-    for number in usual:
-        signal.signal(number, request)
-    try:
-        yield received
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
+    return credit_rule.RETURN_A_PAIR if "unpack" in str(error) and "= credit(" in line else ""
 
 
 class Run:
@@ -183,7 +149,7 @@ class Run:
         self._large = estimate.needs(config, start, bfloat16, rank).parameters >= estimate.LARGE
         chat = loading._open_chat(start)
         if not self.settings.resume:
-            _check_prompts_fit(chat, self.env, self._train_tasks + self._eval_tasks, start)
+            text.check_prompts_fit(chat, self.env, self._train_tasks + self._eval_tasks, start)
         rows = start.rollout_batch
         if self._large:
             real = estimate._with_real_prompts(start, chat, self.env, self._eval_tasks)
@@ -210,7 +176,7 @@ class Run:
             self._record({"update": 0} | self._evaluate())
         hidden = True if parallel.rank() else None  # None: hidden unless on a terminal
         bar = tqdm(total=settings.updates, initial=self._update, leave=False, disable=hidden)
-        with bar, _stop_requests() as self._stop_signals:
+        with bar, signals.stop_requests() as self._stop_signals:
             while self._update < settings.updates:
                 warm = (
                     min(self._update / settings.warmup_updates, 1) if settings.warmup_updates else 1
@@ -232,19 +198,7 @@ class Run:
             self.folder.save_checkpoint(self.policy, self._update, self._logged_state)
             self._close()
             raise KeyboardInterrupt
-        if not isinstance(credits, Mapping):
-            raise InputError(_RETURN_A_PAIR)
-        for turn in common.turns_of(batch):
-            _check_credit(credits.get(turn), len(turn.reply_ids))
-        try:
-            survives = json.loads(json.dumps(state)) == state
-        except (TypeError, ValueError):
-            survives = False
-        if not survives:
-            raise InputError(
-                "credit(): the state is saved as JSON, so it needs text keys and plain Python "
-                "values. Convert tensors and arrays with .tolist(), and use lists, not tuples."
-            )
+        credit_rule.check_result(batch, credits, state)
 
     def lap(self, name: str) -> None:
         """Log the seconds since the last lap as time/<name>."""
@@ -369,7 +323,7 @@ class Run:
 
     def _warn_of_format(self, valid_share: float) -> None:
         if "format" not in self._warned and (
-            warning := _format_warning(valid_share, self.settings)
+            warning := text.format_warning(valid_share, self.settings)
         ):
             self._warned.add("format")
             console.say(warning)
@@ -399,66 +353,6 @@ def _seconds_left(settings: Settings, history: list[Metrics]) -> float:
     coming = range(int(latest["update"]), settings.updates)
     evaluations = 1 + sum(settings.eval_every > 0 and n % settings.eval_every == 0 for n in coming)
     return len(coming) * latest["time/update"] + evaluations * latest.get("time/eval", 0)
-
-
-def _check_credit(credit: Any, tokens: int) -> None:
-    def per_token(values: Any) -> bool:
-        return isinstance(values, Tensor) and values.shape == (tokens,)
-
-    if not per_token(getattr(credit, "advantages", None)):
-        raise InputError(
-            "credit() must give every turn a Credit whose advantages are a tensor with one "
-            "value per reply token. common.uniform_credit(turn, advantage) makes one."
-        )
-    if not (credit.teacher_logprobs is None or per_token(credit.teacher_logprobs)):
-        raise InputError(
-            "credit(): teacher_logprobs must be a tensor with one value per reply token, as "
-            "score() gives for that turn."
-        )
-    for name in ("advantages", "teacher_logprobs", "importance", "weight"):
-        if getattr(getattr(credit, name), "requires_grad", False):
-            raise InputError(f"credit(): {name} must not need a gradient. Use .detach().")
-    if not credit.advantages.isfinite().all():
-        raise InputError(
-            "credit() gave advantages that are NaN or infinite. Look for a division by 0, such as "
-            "by the deviation of a group whose rewards tie."
-        )
-    numbers = {f"the diagnostic {name}": value for name, value in credit.diagnostics.items()}
-    for name, value in (numbers | {"importance": credit.importance}).items():
-        try:
-            math.isfinite(value)  # takes whatever stands for one number
-        except (TypeError, ValueError, RuntimeError):
-            raise InputError(f"credit(): {name} must be a number.") from None
-
-
-def _check_prompts_fit(chat: Chat, env: Env, tasks: list[Task], settings: Settings) -> None:
-    """Make the first prompt of the longest tasks, which raises if one cannot be made to fit."""
-    limit = settings.max_prompt_tokens
-
-    def first_prompt(task: Task) -> Prompt:
-        with Worlds(env, settings.env_seconds) as worlds:
-            (seen,) = worlds.reset({task: task})
-            return chat.prompt(worlds[task], task, [], seen, limit)
-
-    def tokens(task: Task) -> int:
-        return len(chat.encode(task.text))
-
-    # A token has at least one byte, so few tasks need to be tokenised.
-    size = {task: len(task.text.encode(errors="replace")) for task in tasks}
-    largest = max(tasks, key=size.__getitem__)
-    room = limit - len(first_prompt(largest).ids) + tokens(largest)
-    for task in heapq.nlargest(4, (task for task in tasks if size[task] > room), key=tokens):
-        first_prompt(task)
-
-
-def _format_warning(valid_share: float, settings: Settings) -> str:
-    if valid_share >= 0.5:
-        return ""
-    flags = ["--model", settings.model, "--env", settings.env, "--data", settings.data]
-    return (
-        f"Warning: only {valid_share:.0%} of the replies are well formed. Teach the model the "
-        f"format with a warm start: python -m lab warmstart {shlex.join(flags)} --out FOLDER"
-    )
 
 
 def play_once(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -> list[Episode]:

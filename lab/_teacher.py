@@ -12,11 +12,12 @@ from tqdm import tqdm
 
 import console
 import loading
+from _guards.text import format_warning
 from chat import Prompt
 from common import Policy, Turn
 from env_loading import make_env
 from envs import Env, Observation, Task
-from experiment import _format_warning, evaluation_subset, reseed
+from experiment import evaluation_subset, reseed
 from lab._lessons import reply_for
 from lab._privileged import Privileged, replay, swapped
 from lab.demonstrations import KINDS
@@ -148,7 +149,7 @@ def teacher(settings: Check) -> dict[str, Any]:
     result["verdicts"] = {kind: _verdict(kind, won, right) for kind in KINDS}
     write_text(folder / "teacher.json", json.dumps(result, indent=1) + "\n")
     console.say(_describe(result, settings) + f"\nThe results are in {folder}")
-    if warning := _format_warning(valid_share, settings):
+    if warning := format_warning(valid_share, settings):
         console.say(warning)
     return result
 

@@ -13,9 +13,10 @@ from tqdm import trange
 import console
 import estimate
 import loading
+from _guards.text import format_warning
 from common import Episode, Policy, turns_of
 from env_loading import make_env
-from experiment import _format_warning, evaluation_subset, play_once, reseed
+from experiment import evaluation_subset, play_once, reseed
 from lab.files import make_folder, write_text
 from lab.intervals import success_over_tasks
 from runfolder import require_empty
@@ -95,7 +96,7 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
     write_text(folder / "transcripts.jsonl", "".join(lines))
     write_text(folder / "evaluation.json", json.dumps(result, indent=1) + "\n")
     console.say(_describe(result, settings) + f"\nThe results and transcripts are in {folder}")
-    if warning := _format_warning(valid_share, settings):
+    if warning := format_warning(valid_share, settings):
         console.say(warning)
     return result
 

@@ -20,7 +20,8 @@ def _from_private_modules(body, root):
     """A name that has moved into one stays public where it is imported."""
     for node in body:
         if isinstance(node, ast.ImportFrom) and "._" in node.module:
-            source = ast.parse((root / f"{node.module.replace('.', '/')}.py").read_bytes())
+            path = root / f"{node.module.replace('.', '/')}.py"
+            source = ast.parse(path.read_bytes() if path.exists() else "")  # or a library's
             imported = {alias.name for alias in node.names}
             yield from (words for words in _defined(source.body) if words[0] in imported)
 

@@ -24,6 +24,7 @@ from tests.helpers import ROOT, SCRIPTS, read_log
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = [path for path in ROOT.glob("*.py") if not path.stem.startswith(("test_", "conftest"))]
 TOOLS = [*ROOT.glob("lab/*.py"), *ROOT.glob("benchmarks/*.py")]
+GUARDS = list(ROOT.glob("_guards/*.py"))
 WORLDS = list(ROOT.glob("worlds/**/*.py"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -161,7 +162,7 @@ def test_imports_point_down_the_table_of_layers():
     rows = [re.findall(r"`(\w+)", row) for row in table.splitlines()[2:]]
     scripts = {script.__name__ for script in SCRIPTS}
     layer = {name: depth for depth, row in enumerate(rows) for name in row or scripts}
-    for path in SOURCES + TOOLS + WORLDS:
+    for path in SOURCES + GUARDS + TOOLS + WORLDS:
         own, nodes = (
             path.relative_to(ROOT).parts[0].split(".")[0],
             [*ast.walk(ast.parse(read(path)))],

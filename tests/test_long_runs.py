@@ -21,6 +21,7 @@ import graphopd
 import grpo
 import runfolder
 import uniopsd
+from _guards import signals
 from envs import AlfWorld, SearchQA, Task
 from lab.saved_run import SavedRun
 from loading import TINY_MODELS
@@ -186,7 +187,7 @@ def test_ctrl_c_saves_the_update_under_way_and_a_second_stops_at_once(
 @posix
 def test_nohup_keeps_a_run_going(terminal):
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    with experiment._stop_requests() as received:
+    with signals.stop_requests() as received:
         signal.raise_signal(signal.SIGHUP)
     assert not received
 

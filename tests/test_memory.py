@@ -1,6 +1,7 @@
 """Fitting a GPU: presets, LoRA, bfloat16, checkpointing, chunks and the estimate, on a CPU."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -250,7 +251,8 @@ def test_the_estimate_counts_what_stays_resident(models, lora_rank, dtype):
 def test_a_large_model_is_announced_before_it_loads_and_no_memory_names_the_flags(
     models, refusal, capsys, monkeypatch, tmp_path
 ):
-    settings = small(model=models["qwen2"], rollout_batch=10**9)
+    settings = small(model=models["qwen2"])
+    monkeypatch.setattr(estimate, "_free", lambda _: 1)
     monkeypatch.setattr(estimate, "LARGE", 0)
     monkeypatch.setattr(loading, "load_model", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 8, 1))
@@ -267,6 +269,7 @@ def test_the_presets_fit_their_cards_by_the_estimate():
 
     def gibibytes(model, preset, bfloat16=True, **chosen):
         every = (make_settings(graphopd.Settings, preset, env=env, **chosen) for env in ENVS)
+        every = (replace(x, rollout_batch=8) for x in every)  # a run lowers it to what fits
         return (
             max(estimate.needs(QWEN[model], x, bfloat16, x.lora_rank).peak for x in every) / 2**30
         )

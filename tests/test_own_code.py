@@ -14,6 +14,7 @@ import torch
 import common
 import experiment
 import grpo
+from _guards import credit_rule
 from env_loading import make_env
 from lab.files import make_folder, output_file
 from tests.helpers import FLAGS, ROOT, make_episode, make_turn, read_log, small, train
@@ -51,7 +52,7 @@ class Odd(Env):
 )
 def test_a_slip_in_a_credit_is_named(slip, named):
     with pytest.raises(InputError, match=named):
-        experiment._check_credit(replace(common.Credit(torch.zeros(2), 0), **slip), tokens=2)
+        credit_rule.check_credit(replace(common.Credit(torch.zeros(2), 0), **slip), tokens=2)
 
 
 @pytest.mark.parametrize("returned", [None, dict.fromkeys(range(5)), ([], {})], ids=str)

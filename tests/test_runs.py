@@ -302,7 +302,7 @@ def test_defaults_follow_the_preset_the_model_and_the_data():
 
     assert parse() == (1e-4, 16, 15, "builtin")
     assert (
-        parse("--model", "some/model") == parse("--model=some/model") == (1e-6, 512, 15, "builtin")
+        parse("--model", "some/model") == parse("--model=some/model") == (3e-5, 32, 15, "builtin")
     )
     assert parse("--data", "games", "--learning-rate", "0.5") == (0.5, 16, 50, "builtin")
     assert parse("--preset", "paper") == (1e-6, 512, 50, "official")

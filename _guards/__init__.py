@@ -1,0 +1,1 @@
+"""What stops a run, or warns its user, before work is lost."""
