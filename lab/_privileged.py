@@ -61,7 +61,9 @@ def replay(env: Env, task: Task, actions: Sequence[str]) -> list[Observation]:
         seen = [world.reset(task)]
         for action in actions:
             if not (seen[-1].won or seen[-1].done):
-                seen.append(world.step(action))
+                offered = seen[-1].admissible
+                spelt = (x for x in offered if x.lower() == action.lower())  # as a reply's would be
+                seen.append(world.step(action if action in offered else next(spelt, action)))
         return seen
     finally:
         world.close()

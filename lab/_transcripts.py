@@ -26,7 +26,8 @@ def read_wins(name: str, env: Env, tasks: list[Task], prefill: str) -> dict[Task
         raise InputError(f"--episodes: there is no file {path}.")
     by_id, wins = {task.id: task for task in tasks}, dict[Task, list[Shown]]()
     for row in read_rows(path):
-        task_id, won, turns = row.text("task.id", "task"), row.get("won"), row.get("turns")
+        task_id = row.text("task.id" if isinstance(row.get("task"), dict) else "task")
+        won, turns = row.get("won"), row.get("turns")
         if not isinstance(won, bool | None):
             raise row.error(f'its "won" is {won!r}, not true or false')
         if not isinstance(turns, list) or not turns:

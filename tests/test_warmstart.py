@@ -129,6 +129,7 @@ def test_only_the_wins_of_a_run_or_an_evaluation_are_imitated(tmp_path, question
         ({"turns": [{"said": "hello"}]}, "action"),
         ({"turns": [{"action": "<answer>no</answer>"}]}, "do not win"),
         ({"won": "perhaps"}, "true or false"),
+        ({"task": None}, 'no "task"'),
         ({"task": "unknown"}, "no training task"),
         ("held out", "no training task"),
     ],
@@ -141,6 +142,15 @@ def test_a_bad_transcript_is_refused_by_line(tmp_path, questions, transcript, ch
     with pytest.raises(InputError, match=f"wins.jsonl, line 2.*{cause}"):
         warmstart("searchqa", str(tmp_path / "start"), episodes=str(path))
     assert not (tmp_path / "start").exists()
+
+
+def test_a_transcripts_actions_win_in_any_letter_case(tmp_path):
+    env = AlfWorld()
+    task = env.tasks("train")[0]
+    turns = [{"action": action.upper()} for action in env.reference_path(task)]
+    path = write_rows(tmp_path / "wins.jsonl", [{"task": task.id, "turns": turns}])
+    (shown,) = read_wins(str(path), env, [task], "")[task]
+    assert shown.seen == replay(env, task, env.reference_path(task))
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
