@@ -3,10 +3,10 @@
 python -m benchmarks.trl_speed
 python -m benchmarks.trl_speed --model HuggingFaceTB/SmolLM2-135M-Instruct --sizes 6 2 6 2
 
-Both get the same model in float32, the same prompts (turns of generated ALFWorld play, each as a
-one-turn task), replies of one fixed length, and the same batch sizes. Both make four passes:
-generation, old and reference log-probabilities, and training. Neither checkpoints gradients.
-Ours reads a group's equal prompts once. In episodes of several turns, fewer prompts are equal.
+Both get the same model, compute type, prompts (turns of generated ALFWorld play, each as a
+one-turn task) and batch sizes, replies of one fixed length, and a KL term. Neither checkpoints
+gradients. Ours reads a group's equal prompts once, which is its best case. --unequal is its worst:
+every prompt differs, as once the episodes of a group have parted.
 """
 
 import multiprocessing
@@ -16,8 +16,8 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice, pairwise
-from typing import Any
+from itertools import count, islice, pairwise
+from typing import Any, Literal
 
 import torch
 import tyro
@@ -43,13 +43,25 @@ class OneTurn(Env):
         return Observation("", reward=random.random(), done=True)
 
 
-def ours(prompts: list[str], settings: grpo.Settings) -> Measured:
+class _Numbered(OneTurn):
+    """A group's prompts differ in their first word. TRL reads each anew, equal or not."""
+
+    numbers = count()
+
+    def describe(self, task: Task, history: Sequence[tuple[str, str]], now: Observation) -> str:
+        return f"{now.text} {task.text}"
+
+    def reset(self, task: Task) -> Observation:
+        return Observation(str(next(self.numbers) % 10))
+
+
+def ours(prompts: list[str], settings: grpo.Settings, unequal: bool = False) -> Measured:
     """grpo.py's loop, without the run folder."""
     policy, ends = common.Policy(*load_model(settings, torch.device("cpu")), settings), []
     policy.model.generation_config.min_new_tokens = settings.max_new_tokens
     for start in range(0, len(prompts), settings.tasks_per_update):
         tasks = [Task("", text) for text in prompts[start : start + settings.tasks_per_update]]
-        batch = common.roll_out(policy, OneTurn(), tasks, settings)
+        batch = common.roll_out(policy, _Numbered() if unequal else OneTurn(), tasks, settings)
         credits, _ = grpo.credit(batch, policy.score, settings, {})
         for minibatch in common.minibatches(batch, settings):
             for micro in minibatch.micro_batches:
@@ -81,7 +93,7 @@ def theirs(prompts: list[str], settings: grpo.Settings) -> Measured:
             output_dir=folder,
             model_init_kwargs={"dtype": torch.float32},
             use_cpu=True,
-            bf16=False,
+            bf16=settings.dtype == "bfloat16",
             activation_checkpointing=False,
             num_generations=settings.group_size,
             generation_batch_size=turns,
@@ -112,16 +124,22 @@ def theirs(prompts: list[str], settings: grpo.Settings) -> Measured:
 
 
 def main(
-    model: str = "tiny", sizes: tuple[int, int, int, int] = (16, 8, 64, 32), updates: int = 6
+    model: str = "tiny",
+    sizes: tuple[int, int, int, int] = (16, 8, 64, 32),
+    updates: int = 6,
+    dtype: Literal["float32", "bfloat16"] = "float32",
+    unequal: bool = False,
 ) -> None:
     """Args:
     sizes: prompts per update, replies per prompt, turns per optimiser step, and per forward pass.
     updates: the first is not timed.
+    unequal: no two prompts of a group of up to ten are equal.
     """
     names = ("tasks_per_update", "group_size", "minibatch_turns", "micro_batch")
     chosen: dict[str, Any] = dict(zip(names, sizes, strict=True))
     chosen |= {"model": str(TINY_MODELS / "alfworld") if model == "tiny" else model}
     chosen |= {"updates": updates, "max_new_tokens": 16, "rollout_batch": sizes[0] * sizes[1]}
+    chosen |= {"dtype": dtype, "kl_coef": 0.01}
     settings = make_settings(grpo.Settings, gradient_checkpointing=False, **chosen)
     source, rng = Demonstrator(settings), random.Random(0)
     turns = rng.sample(list(islice(source.examples(rng), 4000)), updates * sizes[0])
@@ -129,7 +147,8 @@ def main(
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
-        we, they = (pool.submit(side, prompts, settings).result() for side in (ours, theirs))
+        we = pool.submit(ours, prompts, settings, unequal).result()
+        they = pool.submit(theirs, [f"0 {x}" if unequal else x for x in prompts], settings).result()
     print(f"{model}: {we[0] / they[0]:.2f} of TRL's time, {we[1] / they[1]:.2f} of its peak memory")
 
 
