@@ -41,7 +41,13 @@ class Chat:
         self._thought_is_closed = plain_reasoning and "</think>" in self.prefill
 
     def prompt(
-        self, env: Env, task: Task, history: Sequence[tuple[str, str]], now: Observation, limit: int
+        self,
+        env: Env,
+        task: Task,
+        history: Sequence[tuple[str, str]],
+        now: Observation,
+        limit: int,
+        skills: str = "",
     ) -> Prompt:
         """The turn's prompt, in at most `limit` tokens. To fit, the oldest history goes first and
         then the end of the situation; the task, the instruction and the template always stay."""
@@ -50,10 +56,11 @@ class Chat:
             instruction = instruction.replace("Reason inside <think></think>", "Reason briefly")
         for dropped in range(len(history) + 1):
             situation = env.describe(task, history[dropped:], now)
+            situation = f"{skills}\n\n{situation}" if skills else situation
             ids = self._message(situation, instruction)
             if len(ids) <= limit:
                 return Prompt(situation, instruction, ids, shortened=dropped > 0)
-        task_ends = situation.find(task.text) + len(task.text)
+        task_ends = situation.find(task.text, len(skills)) + len(task.text)
         while len(ids) > limit:
             if len(situation) <= task_ends:
                 raise InputError(

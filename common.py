@@ -14,20 +14,21 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from difflib import SequenceMatcher
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from rapidfuzz.distance import Indel
 from torch import Tensor
 from transformers import GenerationConfig
 
+import _guards.clashes  # noqa: F401
 import memory
 import parallel
 import passes
+from _plumbing import batching
+from _plumbing.batching import MicroBatch, idle_turns, split_by_length  # noqa: F401
+from _plumbing.similarity import first_alike
 from chat import Chat, Prompt
 from envs import Env, Observation, Reference, Task
 from loading import uses_bfloat16
@@ -78,6 +79,7 @@ class Credit:
     privileged: str = ""  # what the teacher was told, if there is one
     teacher_logprobs: Tensor | None = None  # of the reply's tokens, if it was told anything
     weight: float = 0.0  # the turn's share of an extra loss that weighs turns
+    hint: str = ""  # the action that the teacher was pointed to, for the viewer
 
 
 @dataclass
@@ -151,14 +153,13 @@ class Policy:
         With one privileged text per turn, this is a teacher's pass."""
         if privileged is not None:
             turns = [self.tell(*pair, inside) for pair in zip(turns, privileged, strict=True)]
-        return parallel.spread(self._score, turns)
+        return parallel.spread(lambda mine: batching.score(self, mine), turns)
 
-    def _score(self, turns: list[Turn]) -> list[Tensor]:
-        scored: dict[Turn, Tensor] = {}
-        for part in _split(turns, self.settings.micro_batch):
-            logprobs = self.forward(part).logprobs.cpu().split([len(t.reply_ids) for t in part])
-            scored.update(zip(part, map(torch.clone, logprobs), strict=True))
-        return [scored[turn] for turn in turns]
+    def warm_up(self, update: int) -> None:
+        """The learning rate rises from 0 over the warm-up's updates, and then stays."""
+        warm = self.settings.warmup_updates
+        share = min((update - 1) / warm, 1) if warm else 1
+        self.optimizer.param_groups[0]["lr"] = share * self.settings.learning_rate
 
     def step(self) -> Metrics:
         """One optimiser step, unless the gradient is not finite: that would ruin every weight."""
@@ -215,19 +216,25 @@ def play_on(
         replies = [policy.chat.decode(reply_ids) for reply_ids in sampled]
         opening = policy.chat.prefill  # what the chat template has already written of each reply
         parsed = [worlds[e].parse(text, opening) for e, text in zip(playing, replies, strict=True)]
-        actions, valid = zip(*parsed, strict=True)
-        outcomes = worlds.step(playing, actions)
-        columns = seen, prompts, sampled, replies, actions, valid, outcomes  # as Turn's fields
-        for episode, *row in zip(playing, *columns, strict=True):
-            episode.turns.append(Turn(*row))
+        outcomes = worlds.step(playing, [action for action, _ in parsed])
+        for k, (action, valid) in enumerate(parsed):
+            said: dict = {
+                "reply_ids": sampled[k],
+                "reply": replies[k],
+                "action": action,
+                "valid": valid,
+            }
+            playing[k].turns.append(Turn(seen[k], prompts[k], **said, outcome=outcomes[k]))
         going_on = {e: e.turns[-1].outcome for e in playing if not e.is_over(max_turns)}
         playing, seen = worlds._refill(going_on)  # waiting episodes take the others' places
 
 
 def _prompt(policy: Policy, env: Env, episode: Episode, now: Observation) -> Prompt:
-    recent = episode.turns[max(len(episode.turns) - policy.settings.history, 0) :]
+    settings = policy.settings
+    recent = episode.turns[max(len(episode.turns) - settings.history, 0) :]
     history = [(turn.observation.text, turn.action) for turn in recent]  # never the reasoning
-    return policy.chat.prompt(env, episode.task, history, now, policy.settings.max_prompt_tokens)
+    skills = "" if settings.skill_prompt == "never" else episode.skills
+    return policy.chat.prompt(env, episode.task, history, now, settings.max_prompt_tokens, skills)
 
 
 def turns_of(episodes: Sequence[Episode]) -> list[Turn]:
@@ -235,7 +242,7 @@ def turns_of(episodes: Sequence[Episode]) -> list[Turn]:
 
 
 def normalise(values: ArrayLike, groups: Sequence[Hashable], divide: bool) -> np.ndarray:
-    """Each value less its group's mean and, if `divide`, over the group's standard deviation."""
+    """Each value minus its group's mean and, if `divide`, over the group's standard deviation."""
     members = defaultdict(list)
     for row, group in enumerate(groups):
         members[group].append(row)
@@ -248,7 +255,7 @@ def normalise(values: ArrayLike, groups: Sequence[Hashable], divide: bool) -> np
 
 
 def turn_scores(batch: list[Episode], invalid_penalty: float) -> list[float]:
-    """Per turn: its episode's reward, less its own format penalty."""
+    """Per turn: its episode's reward, minus its own format penalty."""
     return [e.reward - invalid_penalty * (not turn.valid) for e in batch for turn in e.turns]
 
 
@@ -263,7 +270,7 @@ def group_advantages(batch: list[Episode], settings: Settings) -> dict[Turn, flo
 
 
 def turn_returns(batch: list[Episode], gamma: float, invalid_penalty: float) -> np.ndarray:
-    """Per turn: the discounted reward from there on, less its own format penalty."""
+    """Per turn: the discounted reward from there on, minus its own format penalty."""
     returns = []
     for episode in batch:
         rewards = [turn.outcome.reward for turn in episode.turns]
@@ -276,14 +283,6 @@ def turn_returns(batch: list[Episode], gamma: float, invalid_penalty: float) -> 
 def anchors(batch: list[Episode], similarity: float | None) -> list[int]:
     """Per turn: the number of its *anchor*, the group's turns that acted on the same observation.
     With `similarity`, an observation counts as the first earlier one that is so much like it."""
-
-    @cache  # observations repeat
-    def alike(text: str, other: str) -> bool:
-        assert similarity is not None
-        # difflib is slow. Its ratio is never above Indel's, which rules most pairs out.
-        possible = Indel.normalized_similarity(text, other) >= similarity - 1e-9
-        return possible and SequenceMatcher(None, text, other).ratio() >= similarity
-
     numbered: dict[int, dict[str, int]] = defaultdict(dict)  # group -> observation -> anchor
     numbers, count = [], 0
     for episode in batch:
@@ -291,7 +290,7 @@ def anchors(batch: list[Episode], similarity: float | None) -> list[int]:
         for turn in episode.turns:
             text = turn.observation.text
             if similarity is not None and text not in known:
-                text = next((other for other in known if alike(text, other)), text)
+                text = first_alike(text, known, similarity)
             if text not in known:
                 known[text], count = count, count + 1
             numbers.append(known[text])
@@ -304,25 +303,9 @@ def uniform_credit(turn: Turn, advantage: float) -> Credit:
 
 
 @dataclass
-class MicroBatch:
-    turns: list[Turn]  # what one forward pass holds
-    token_count: int  # reply tokens of the whole mini-batch: the divisor of every token mean
-    probe: bool  # for the logs only: gradients' sizes are compared on one micro-batch per update
-    idle_count: int = 0  # for the logs only: those of `token_count` that no pass reads
-
-
-@dataclass
 class MiniBatch:
     episodes: list[Episode]  # what one optimiser step learns from
     micro_batches: list[MicroBatch]  # with several processes, this one's share
-
-
-def idle_turns(credits: Credits, settings: Settings) -> set[Turn]:
-    """Those that add nothing to the gradient: no advantage, teacher, weight, KL or entropy term."""
-    if settings.kl_coef or settings.entropy_coef:
-        return set()
-    untaught = (t for t, c in credits.items() if c.teacher_logprobs is None and not c.weight)
-    return {turn for turn in untaught if not credits[turn].advantages.any()}
 
 
 def minibatches(
@@ -335,35 +318,11 @@ def minibatches(
         if not packs or len(turns_of([*packs[-1], batch[index]])) > settings.minibatch_turns:
             packs.append([])
         packs[-1].append(batch[index])
+    size, middle = settings.micro_batch, len(packs) // 2
     return [
-        MiniBatch(pack, _micro_batches(turns_of(pack), idle, settings, n == len(packs) // 2))
+        MiniBatch(pack, batching.micro_batches(turns_of(pack), idle, size, with_probe=n == middle))
         for n, pack in enumerate(packs)
     ]
-
-
-def _micro_batches(
-    turns: list[Turn], idle: Container[Turn], settings: Settings, with_probe: bool
-) -> list[MicroBatch]:
-    active = [turn for turn in turns if turn not in idle] or turns[:1]  # AdamW steps even on zeros
-    total, read = (sum(len(turn.reply_ids) for turn in some) for some in (turns, active))
-    parts = _split(active, settings.micro_batch)
-    if with_probe and parts:  # a random part goes first, to the process that writes the logs
-        parts.insert(0, parts.pop(int(torch.randint(len(parts), ()))))
-    return parallel.share(
-        [MicroBatch(x, total, with_probe and x is parts[0], total - read) for x in parts]
-    )
-
-
-def _split(turns: Sequence[Turn], size: int) -> list[list[Turn]]:
-    """Sorted, turns that begin alike meet in one pass, and share that work."""
-    ordered = sorted(turns, key=lambda turn: (turn.prompt.ids, turn.reply_ids))
-    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
-
-
-def split_by_length(turns: Sequence[Turn], size: int) -> list[list[Turn]]:
-    """Parts of `size` turns of similar length."""
-    ordered = sorted(turns, key=lambda turn: (len(turn.prompt.ids), turn.prompt.ids))
-    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
 
 def grpo_loss(

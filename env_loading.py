@@ -9,24 +9,30 @@ import json
 import logging
 import math
 import numbers
+import pkgutil
 import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import console
-from envs import AlfWorld, Env, Observation, PythonTool, Reference, SearchQA, Task, WebShop
-from settings import Settings
+from _guards import clashes
+from envs import BUILT_IN, Env, Observation, Reference, Task
 from worlds import InputError, user_path
-from worlds.python.interpreter import Limits
+
+if TYPE_CHECKING:
+    from settings import Settings
 
 _MAX_OBSERVATION = 100_000  # characters, with those of the admissible actions
+_latest: dict[tuple[Path, str], type[Env]] = {}  # own classes, as last imported
 
 
 class _Say(logging.Handler):
@@ -34,38 +40,80 @@ class _Say(logging.Handler):
         console.say(record.getMessage())
 
 
-def make_env(settings: Settings, folder_name: str = "") -> Env:
+def make_env(settings: "Settings", folder_name: str = "") -> Env:
     """`folder_name` is the one that --data had when a run began, since tasks are named after it."""
-    data, readers = settings.data, logging.getLogger("worlds")
+    readers = logging.getLogger("worlds")
     readers.handlers = [_Say()]  # they tell which files went where
     readers.setLevel(logging.INFO)
-    if settings.env == "alfworld":
-        return AlfWorld(data, settings.engine)
-    settings.require("engine", settings.engine == "builtin", "builtin without --env alfworld")
-    if settings.env == "webshop":
-        return WebShop(data, settings.goals, settings.split_by)
-    if settings.env == "searchqa":
-        return SearchQA(data, settings.retriever, settings.max_turns, folder_name)
-    if settings.env == "python":
-        seconds, megabytes = settings.tool_seconds, settings.tool_megabytes
-        limits = Limits(seconds, megabytes, settings.max_turns, settings.sandbox)
-        return PythonTool(data, limits, folder_name)
-    return Checked(_own_class(settings.env), data)
+    built_in = settings.env in BUILT_IN
+    cls = env_class(settings.env) if built_in else _own_class(settings.env)
+    family = _family(settings.env)
+    settings._require_flags_of(family)
+    if family != "alfworld":
+        settings.require("engine", settings.engine == "builtin", "builtin without --env alfworld")
+    if built_in:
+        return cls.from_settings(settings, folder_name)
+    for member in ("footprints", "match_state", "scripted_player"):
+        env_member(settings.env, member)
+    # A parent's from_settings() does not know the arguments of a newer __init__().
+    nearest = next(x for x in cls.__mro__ if {"__init__", "from_settings"} & set(vars(x)))
+    build = partial(cls.from_settings, settings, folder_name)
+    return Checked(cls, settings.data, build if "from_settings" in vars(nearest) else None)
+
+
+def env_class(name: str) -> type[Env]:
+    """The class that --env names. Without its file, Env itself, which holds the fallbacks."""
+    if name in BUILT_IN:
+        return pkgutil.resolve_name(BUILT_IN[name])
+    if (place := _place(name)) in _latest:  # an edit to the file does not reach a run under way
+        return _latest[place]
+    return _own_class(name) if place[0].is_file() else Env
+
+
+def _family(name: str) -> str:
+    """The built-in environment that the named one derives from. If none, the name itself."""
+    return next((x for x in BUILT_IN if issubclass(env_class(name), env_class(x))), name)
+
+
+def _place(name: str) -> tuple[Path, str]:
+    file, _, class_name = name.rpartition(":")
+    return _shipped_or_own(file).resolve(), class_name
+
+
+def _shipped_or_own(file: str) -> Path:
+    """recipes/NAME.py also finds the recipes of an installed copy."""
+    path = user_path(file)
+    return (
+        Path(__file__).parent / file if file.startswith("recipes/") and not path.exists() else path
+    )
 
 
 def _own_class(name: str) -> type[Env]:
-    file, _, class_name = name.rpartition(":")
-    path = user_path(file).resolve()
+    path, class_name = _place(name)
     if not path.is_file():
         raise InputError(f"--env: there is no file {path}.")
-    module = import_file(path)
-    found = getattr(module, class_name, None)
+    found = getattr(_import_once(path, path.stat().st_mtime_ns), class_name, None)
     if not (isinstance(found, type) and issubclass(found, Env)):
         raise InputError(f"--env: {path} has no class {class_name} that derives from envs.Env.")
     for method in ("tasks", "reset", "step"):
         if getattr(found, method) is getattr(Env, method):
             raise InputError(f"{class_name}.{method}() is missing. See docs/your-environment.md.")
+    _latest[path, class_name] = found
     return found
+
+
+@cache
+def _import_once(path: Path, written: int) -> ModuleType:
+    return import_file(path)
+
+
+def env_member(name: str, member: str) -> Any:
+    """An environment's `footprints`, `match_state` or `scripted_player`. They get no instance,
+    since the lab also calls them on logged episodes."""
+    cls = env_class(name)
+    if inspect.isfunction(inspect.getattr_static(cls, member)):
+        raise InputError(f"{cls.__name__}.{member}() needs @staticmethod, and no self.")
+    return getattr(cls, member)
 
 
 def import_file(path: Path) -> ModuleType:
@@ -74,6 +122,9 @@ def import_file(path: Path) -> ModuleType:
         source = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    with suppress(SyntaxError, ValueError):  # reported below
+        if found := clashes.clash(path.parent, clashes.imported_by(source)):
+            raise InputError(found)
     unique = hashlib.sha256(bytes(path) + source).hexdigest()[:8]
     loader = importlib.machinery.SourceFileLoader(f"_own_{unique}", str(path))
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
@@ -96,10 +147,11 @@ def _raised(error: Exception, file: str) -> str:
 class Checked(Env):
     """A user's environment. Whatever breaks the interface is reported with the method at fault."""
 
-    def __init__(self, cls: type[Env], data: str) -> None:
+    def __init__(self, cls: type[Env], data: str, build: Callable[[], Env] | None = None) -> None:
         self._class, self._task_id = cls, ""
         self._tasks: dict[str, list[Task]] = {}
-        self._env = self._guard("__init__", cls, **({} if data == "generated" else {"data": data}))
+        build = build or partial(cls, **({} if data == "generated" else {"data": data}))
+        self._env = self._guard("__init__", build)
         self.role, self.instruction = self._env.role, self._env.instruction
         self.threads = self._env.threads
         if not (_texts([self.role, self.instruction]) and isinstance(self.threads, int)):
@@ -143,6 +195,9 @@ class Checked(Env):
         return list(path) if path else None
 
     def reference(self, task: Task) -> Reference | None:
+        parents = (pkgutil.resolve_name(name).reference for name in BUILT_IN.values())
+        if self._class.reference in set(parents) - {Env.reference}:  # its matcher needs that form
+            return self._call("reference", task)
         found = super().reference(task)
         ends = [seen.won or seen.done for seen in found.observations] if found else []
         wins = found is None or (found.observations[-1].won and not any(ends[:-1]))

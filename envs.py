@@ -3,13 +3,15 @@
 import copy
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+from footprints import python_footprints, search_footprints, webshop_footprints, word_footprints
+from matchers import match_history, match_search, match_webshop
 from worlds import InputError, user_path
-from worlds.alfworld import download, games, generator, official, solver
+from worlds.alfworld import _player, download, games, generator, official, solver
 from worlds.alfworld import skills as alfworld_skills
 from worlds.alfworld.twin import Twin
 from worlds.python import problems
@@ -22,6 +24,12 @@ from worlds.webshop import shop
 from worlds.webshop import skills as webshop_skills
 
 T = TypeVar("T")
+BUILT_IN = {  # by the name that --env takes; a new one may lie in a folder of worlds/
+    "alfworld": "envs:AlfWorld",
+    "webshop": "envs:WebShop",
+    "searchqa": "envs:SearchQA",
+    "python": "envs:PythonTool",
+}
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,20 @@ class Env:
     instruction = "Reason inside <think></think>, then write one action inside <action></action>."
     threads = 1  # how many episodes may reset or step at once; raise it if they wait on something
     _tail = 30  # how much of a reply without action tags is played
+
+    # What the methods know of this world, as static methods. docs/your-environment.md has examples.
+    footprints: ClassVar[Callable | None] = staticmethod(word_footprints)  # for GraphOPD
+    match_state: ClassVar[Callable | None] = staticmethod(match_history)  # for SMRC-SD
+    scripted_player: ClassVar[Callable | None] = None  # for `lab warmstart`
+
+    # A setting's name gives its default here. Under "paper" stand values that a preset may replace,
+    # and under "laptop", "gpu" and "generated" those for that preset or for generated tasks.
+    default_settings: ClassVar[dict[str, Any]] = {"paper": {"data": "generated", "max_turns": 15}}
+
+    @classmethod
+    def from_settings(cls, settings: Any, folder_name: str = "") -> "Env":
+        """`folder_name` is the one that --data had when the run began."""
+        return cls(**({} if settings.data == "generated" else {"data": settings.data}))
 
     def tasks(self, split: str) -> list[Task]:
         """All tasks of a split, in a fixed order."""
@@ -134,6 +156,22 @@ class AlfWorld(Env):
     """Household tasks. `data` is "generated", "official" or a folder that holds json_2.1.1."""
 
     role = "You do a household task by acting through text, one action per turn."
+    footprints = match_state = None  # they stand in the scripts, as the papers' worked example
+    scripted_player = staticmethod(_player.decide)
+    default_settings = {
+        "paper": {
+            "data": "official",
+            "max_turns": 50,
+            "engine": "official",
+            "eval_split": "valid_seen",
+        },
+        "gpu": {"max_turns": 30, "max_prompt_tokens": 1024, "stop_at_action": True},
+        "generated": {"max_turns": 15},
+    }
+
+    @classmethod
+    def from_settings(cls, settings: Any, folder_name: str = "") -> Env:
+        return cls(settings.data, settings.engine)
 
     def __init__(self, data: str = "generated", engine: str = "builtin") -> None:
         self._pool = official.Pool() if engine == "official" else None
@@ -191,6 +229,17 @@ class WebShop(Env):
 
     role = "You shop online for a customer by acting through text, one action per turn."
     _tail = 20
+    footprints, match_state = staticmethod(webshop_footprints), staticmethod(match_webshop)
+    default_settings = {
+        "paper": {"data": "official", "max_prompt_tokens": 4096, "minibatch_turns": 64},
+        "laptop": {"tasks_per_update": 12, "updates": 10},
+        "gpu": {"stop_at_action": True},
+        "generated": {"max_turns": 8},
+    }
+
+    @classmethod
+    def from_settings(cls, settings: Any, folder_name: str = "") -> Env:
+        return cls(settings.data, settings.goals, settings.split_by)
 
     def __init__(
         self, data: str = "generated", goals: str = "synthetic", split_by: str = "goal"
@@ -231,6 +280,15 @@ class WebShop(Env):
         return Observation(text, admissible, 10.0 * won, won, done, visit.score, visit.state())
 
 
+def _tool_settings(**own: int) -> dict[str, Any]:
+    """The papers' values for Search-QA. They give none for the Python tool."""
+    paper = {"max_prompt_tokens": 4096, "invalid_penalty": 0.01, "kl_coef": 0.001}
+    paper |= {"tasks_per_update": 128, "eval_temperature": 0.0, "eval_tasks": 512}
+    laptop = {"tasks_per_update": 16, "updates": 10}  # episodes are short, and quick to learn
+    gpu = {"tasks_per_update": 16, "stop_at_action": True}
+    return {"paper": {"data": "official"} | paper | own, "laptop": laptop, "gpu": gpu}
+
+
 class _ToolUse(Env):
     """A question, a tool and one answer. The first observation is the question itself."""
 
@@ -266,6 +324,12 @@ class SearchQA(_ToolUse):
         "Reason inside <think></think>. Then either search, as in <search>tallest tree</search>, "
         "or give a short answer, as in <answer>Lisbon</answer>."
     )
+    footprints, match_state = staticmethod(search_footprints), staticmethod(match_search)
+    default_settings = _tool_settings(max_turns=4, history=4, warmup_updates=15)
+
+    @classmethod
+    def from_settings(cls, settings: Any, folder_name: str = "") -> Env:
+        return cls(settings.data, settings.retriever, settings.max_turns, folder_name)
 
     def __init__(
         self,
@@ -321,6 +385,14 @@ class PythonTool(_ToolUse):
         "or give the final answer alone, as in <answer>512</answer>."
     )
     threads = 4
+    footprints = staticmethod(python_footprints)
+    default_settings = _tool_settings(max_turns=6, history=6)
+
+    @classmethod
+    def from_settings(cls, settings: Any, folder_name: str = "") -> Env:
+        seconds, megabytes = settings.tool_seconds, settings.tool_megabytes
+        limits = Limits(seconds, megabytes, settings.max_turns, settings.sandbox)
+        return cls(settings.data, limits, folder_name)
 
     def __init__(
         self, data: str = "generated", limits: Limits | None = None, folder_name: str = ""

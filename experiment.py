@@ -9,8 +9,8 @@ import statistics
 import sys
 import time
 import traceback
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+import _guards.clashes  # noqa: F401
 import common
 import console
 import estimate
@@ -27,11 +28,14 @@ import loading
 import parallel
 import tracking
 from _guards import credit_rule, signals, text
+from _plumbing.metrics import batch_metrics, note_diagnostics  # noqa: F401
+from _plumbing.tasks import chosen_tasks, evaluation_subset, training_tasks
+from _plumbing.tools import Tools
 from common import Credits, Episode, Metrics, MicroBatch, Policy
 from env_loading import make_env
 from envs import Env, Task
 from runfolder import RunFolder, episode_record, weights_fingerprint
-from settings import AnySettings, Settings, parse_settings, read_config
+from settings import AnySettings, Settings, _replaced_defaults, parse_settings, read_config
 from worlds import InputError
 
 State = dict[str, Any]  # what a method carries from one update to the next; it must fit in JSON
@@ -97,11 +101,20 @@ class Run:
         )
         if settings.model == "tiny" and settings.data != "generated":
             console.say("Note: the tiny model knows only generated tasks. Real ones need --model.")
+        if not settings.resume and (note := _replaced_defaults(settings)):
+            console.say(note)
         fingerprints = {"data": self._load_tasks()}
         if settings.resume:
             self.folder.check_unchanged("data", fingerprints["data"], "the tasks")
         self.policy = self._load_policy(device)
         fingerprints["start"] = weights_fingerprint(self.policy)
+        self.tools = Tools(self.env, self.policy, self.settings)
+        if getattr(settings, "teacher_model", ""):
+            fingerprints["teacher"] = weights_fingerprint(self.tools.teacher)
+            if settings.resume and "teacher" in read_config(settings.out):
+                self.folder.check_unchanged(
+                    "teacher", fingerprints["teacher"], "the teacher's weights"
+                )
 
         self._update, self._tied_updates, self._warned = 0, 0, set[str]()
         self.state: State = {}
@@ -133,7 +146,10 @@ class Run:
                 console.say(f"  not evaluated, as when this run began: {', '.join(added)}")
                 held_out = [task for task in held_out if task.type in types]
                 self._eval_tasks = evaluation_subset(held_out, settings.eval_tasks)
-        self._train_tasks = self.env.tasks("train") if settings.updates or settings.resume else []
+        trains = settings.updates or settings.resume
+        self._train_tasks = chosen_tasks(self.env.tasks("train"), settings) if trains else []
+        if trains and settings.train_tasks:
+            console.say(f"Training on {len(self._train_tasks)} tasks.")
         tasks = [(task.id, task.text, task.digest) for task in self._train_tasks + self._eval_tasks]
         return hashlib.sha256(repr(tasks).encode()).hexdigest()
 
@@ -168,7 +184,17 @@ class Run:
                 self.policy._sampler.limit = logged.get("train/rollout_batch")
 
     def updates(self) -> Iterator[list[Task]]:
-        """Yields each remaining update's tasks."""
+        """`remaining_updates`, with the learning rate set and the tasks drawn."""
+        for update in self.remaining_updates():
+            self.policy.warm_up(update)
+            yield self.tasks(update)
+
+    def tasks(self, update: int) -> list[Task]:
+        return training_tasks(self._train_tasks, update, self.settings)
+
+    def remaining_updates(self) -> Iterator[int]:
+        """Their numbers, from 1 or from where the run was stopped. Each gets a seed of its own.
+        Before update 1, the starting model is evaluated."""
         settings, self._first_update = self.settings, self._update + 1
         if (rows := self.policy._sampler.batch(settings)) < settings.rollout_batch:
             console.say(f"To fit in memory, {rows} episodes play side by side.")
@@ -178,16 +204,12 @@ class Run:
         bar = tqdm(total=settings.updates, initial=self._update, leave=False, disable=hidden)
         with bar, signals.stop_requests() as self._stop_signals:
             while self._update < settings.updates:
-                warm = (
-                    min(self._update / settings.warmup_updates, 1) if settings.warmup_updates else 1
-                )
-                self.policy.optimizer.param_groups[0]["lr"] = warm * settings.learning_rate
                 self._update += 1
                 reseed(settings, f"update {self._update}")
                 self._sums: Metrics = defaultdict(float)
                 self._metrics: Metrics = {"train/steps": 0}
                 self._lap_started = self._update_started = time.perf_counter()
-                yield training_tasks(self._train_tasks, self._update, settings)
+                yield self._update
                 bar.update()
 
     def check(self, batch: list[Episode], credits: Credits, state: State) -> None:
@@ -199,11 +221,17 @@ class Run:
             self._close()
             raise KeyboardInterrupt
         credit_rule.check_result(batch, credits, state)
+        self.lap("credit")
 
     def lap(self, name: str) -> None:
-        """Log the seconds since the last lap as time/<name>."""
-        now = time.perf_counter()
-        self._metrics[f"time/{name}"], self._lap_started = now - self._lap_started, now
+        """Add the seconds since the last lap to time/<name>."""
+        now, before = time.perf_counter(), self._metrics.get(f"time/{name}", 0)
+        self._metrics[f"time/{name}"], self._lap_started = before + now - self._lap_started, now
+
+    def say_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            console.say(message)
 
     def log_loss(self, metrics: Metrics) -> None:
         """A micro-batch's shares. They add up within a step, and are averaged over the steps."""
@@ -227,7 +255,13 @@ class Run:
                 self._metrics["distill/grad_ratio"] = extra / grpo
 
     def log(self, batch: list[Episode], credits: Credits, state: State) -> None:
-        """End an update: print and log it and, when they are due, evaluate and save."""
+        """`log_update`, and then `evaluate_and_save`."""
+        self.log_update(batch, credits)
+        self.evaluate_and_save(state)
+
+    def log_update(self, batch: list[Episode], credits: Credits) -> None:
+        """Print the update's line, and note its metrics and, at intervals, its episodes."""
+        self.lap("train")
         settings, update = self.settings, self._update
         metrics = {"update": update} | batch_metrics(batch, credits, self.policy) | self._metrics
         for sums in parallel.gather(self._sums):
@@ -240,24 +274,28 @@ class Run:
         if update == self._first_update < settings.updates:
             seconds = _seconds_left(settings, [*self.folder.read("metrics.jsonl"), metrics])
             console.say(console._end_line(seconds))
-
-        def due(every: int) -> bool:
-            return update == settings.updates or (every > 0 and update % every == 0)
-
-        if update == 1 or due(settings.eval_every):
+        if update == 1 or self._is_due(settings.eval_every):
             whole = update in (1, settings.updates)
             groups = [episode for episode in batch if whole or episode.group < _LOGGED_GROUPS]
             self.folder.append(
                 "episodes.jsonl", [episode_record(update, e, credits) for e in groups]
             )
-        if due(settings.eval_every):
+        self._metrics = metrics
+
+    def _is_due(self, every: int) -> bool:
+        return self._update == self.settings.updates or (every > 0 and self._update % every == 0)
+
+    def evaluate_and_save(self, state: State) -> None:
+        """Each when it is due. After a signal to stop, it saves and ends the run."""
+        settings, update, metrics = self.settings, self._update, self._metrics
+        if self._is_due(settings.eval_every):
             metrics |= self._evaluate()
         rows = min(parallel.gather(self.policy._sampler.batch(settings)))
         metrics["train/rollout_batch"] = self.policy._sampler.limit = rows
         self._record(metrics)
         self._logged_state = copy.deepcopy(state)
         stopping = any(parallel.gather(bool(self._stop_signals)))
-        if stopping or due(settings.save_every):
+        if stopping or self._is_due(settings.save_every):
             self.folder.save_checkpoint(self.policy, update, state)
         if stopping and update < settings.updates:
             self._close()
@@ -333,9 +371,8 @@ class Run:
         if skipped := round(metrics["train/skipped_share"] * metrics["train/steps"]):
             console.say(f"Warning: {skipped} optimiser steps skipped for a non-finite gradient.")
         for name, warning in _LIMIT_WARNINGS.items():
-            if metrics[name] > 0.5 and name not in self._warned:
-                self._warned.add(name)
-                console.say(warning)
+            if metrics[name] > 0.5:
+                self.say_once(warning)
         self._tied_updates = self._tied_updates + 1 if metrics["train/tied_share"] == 1 else 0
         if self._tied_updates == _TIED_UPDATES_BEFORE_WARNING:
             advice = "Try a stronger --model, more --max-turns or a larger --group-size."
@@ -358,6 +395,8 @@ def _seconds_left(settings: Settings, history: list[Metrics]) -> float:
 def play_once(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -> list[Episode]:
     """An evaluation's episodes: every task exactly once."""
     episodes = [Episode(task, group) for group, task in enumerate(tasks)]
+    for episode in episodes if settings.skill_prompt == "always" else ():
+        episode.skills = env.skills(episode.task)
     return parallel.spread(
         lambda mine: common.play(policy, env, mine, settings.eval_temperature, settings), episodes
     )
@@ -378,72 +417,10 @@ def _gradient_norm(weights: list[Tensor], loss: Tensor) -> float:
     return torch.nn.utils.get_total_norm(x for x in gradients if x is not None).item()
 
 
-def training_tasks(tasks: list[Task], update: int, settings: Settings) -> list[Task]:
-    """Update after update, go through all tasks, in a new order on each pass."""
-    first = (update - 1) * settings.tasks_per_update
-    places = [divmod(first + i, len(tasks)) for i in range(settings.tasks_per_update)]
-    orders = {
-        epoch: random.Random(f"{settings.seed} pass {epoch}").sample(tasks, len(tasks))
-        for epoch in {epoch for epoch, _ in places}
-    }
-    return [orders[epoch][index] for epoch, index in places]
-
-
-def evaluation_subset(tasks: list[Task], size: int) -> list[Task]:
-    """`size` tasks (all, if it is 0), drawn evenly from the types and the same for every seed."""
-    return sorted(_in_drawn_order(tasks)[: size or None], key=lambda task: task.id)
-
-
-def _in_drawn_order(tasks: list[Task]) -> list[Task]:
-    drawn: Counter[str] = Counter()
-    rank = {}
-    for task in sorted(tasks, key=lambda task: _hashed(task.id)):
-        drawn[task.type] += 1
-        rank[task] = (drawn[task.type], task.type)
-    return sorted(tasks, key=rank.__getitem__)
-
-
-def _hashed(text: str) -> bytes:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
-
-
 def _result(episode: Episode) -> dict[str, Any]:
     result = {"id": episode.task.id, "type": episode.task.type, "won": episode.won}
     score = episode.turns[-1].outcome.score
     return result if score is None else result | {"score": score}
-
-
-def batch_metrics(batch: list[Episode], credits: Credits, policy: Policy) -> Metrics:
-    turns = common.turns_of(batch)
-    rewards = defaultdict(set)
-    for episode in batch:
-        rewards[episode.group].add(episode.reward)
-    values: dict[str, Sequence[float]] = {
-        "train/success": [episode.won for episode in batch],
-        "train/reward": [episode.reward for episode in batch],
-        "train/turns": [len(episode.turns) for episode in batch],
-        "train/tied_share": [len(distinct) == 1 for distinct in rewards.values()],
-        "train/valid_share": [turn.valid for turn in turns],
-        "train/admissible_share": [
-            turn.action in map(str.lower, turn.observation.admissible)
-            for turn in turns
-            if turn.observation.admissible
-        ],
-        "train/prompt_tokens": [len(turn.prompt.ids) for turn in turns],
-        "train/reply_tokens": [len(turn.reply_ids) for turn in turns],
-        "train/shortened_share": [turn.prompt.shortened for turn in turns],
-        "train/cut_off_share": [
-            not (ids[-1] in policy.chat.end_ids or getattr(ids, "complete", False))
-            for ids in (turn.reply_ids for turn in turns)
-        ],
-    }
-    metrics = {name: statistics.fmean(column) for name, column in values.items() if column}
-    diagnostics = [credit.diagnostics for credit in credits.values()]
-    for name in sorted({name for noted in diagnostics for name in noted}):
-        column = [float(noted[name]) for noted in diagnostics if name in noted]
-        metrics[f"credit/{name}"] = statistics.fmean(column)
-        metrics[f"credit/{name}/median"] = statistics.median(column)
-    return metrics
 
 
 def _interest(episode: dict[str, Any]) -> tuple[bool, bool, bool, int, int]:

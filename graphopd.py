@@ -36,9 +36,11 @@ from torch import Tensor
 import common
 import experiment
 import memory
+import passes
 from common import Credits, Episode, Metrics, MicroBatch, MiniBatch, Policy, Score, Scores
+from env_loading import env_member
 from experiment import State
-from footprints import OTHER_ENVS, Footprint, word_footprints
+from footprints import OTHER_ENVS, Footprint, word_footprints  # noqa: F401
 from settings import Settings as SharedSettings
 
 Ablation = Literal[  # the controls; see `alpha`, `ablate` and `credit`
@@ -148,12 +150,15 @@ FOOTPRINTS = {"alfworld": alfworld_footprints} | OTHER_ENVS
 def footprints_of(episode: Episode, env: str) -> list[Footprint]:
     steps = [(turn.action, turn.outcome.text) for turn in episode.turns]
     start = episode.turns[0].observation.text if steps else ""
-    return FOOTPRINTS.get(env, word_footprints)(episode.task.text, start, steps)
+    rules = FOOTPRINTS.get(env) or env_member(env, "footprints") or alfworld_footprints
+    return rules(episode.task.text, start, steps)
 
 
 # 2. The graph. An edge (src, dst, weight) points the way that the walker, and so credit, moves.
 
 Edge = tuple[int, int, float]
+NO_GRAPH = """Warning: no turn of this batch depends on another, so the graph says nothing.
+Give the environment footprints of its own: see docs/your-environment.md."""
 
 
 def dependency_edges(footprints: list[Footprint]) -> list[Edge]:
@@ -285,10 +290,15 @@ def credit(
 
 
 def assign_masks(
-    minibatch: MiniBatch, credits: Credits, score: Score, has_moved: bool, settings: Settings
+    minibatch: MiniBatch,
+    credits: Credits,
+    score: Score,
+    has_moved: bool,
+    settings: Settings,
+    noise: float = 0.0,
 ) -> None:
     """Set each turn's weight in `extra_loss`. Once per mini-batch, as the divergence depends on the
-    student of the moment."""
+    student of the moment. It counts as constant if it varies by less than the rounding `noise`."""
     turns = [turn for turn in common.turns_of(minibatch.episodes) if turn.reply_ids]
     teacher = [turn.logprobs for turn in turns]  # the snapshot is the policy that sampled them
     student = score(turns) if has_moved else teacher  # else 0 exactly, not rounding noise
@@ -301,7 +311,7 @@ def assign_masks(
     for episode in episodes:
         structure = np.array([credits[turn].importance for turn in episode])  # see `credit`
         divergence = np.array([gaps[turn].abs().mean().item() for turn in episode])
-        masks = mask(structure, divergence, settings)
+        masks = mask(structure, divergence * (divergence.std() >= noise), settings)
         for turn, d, m in zip(episode, divergence, masks, strict=True):
             credits[turn].weight = weight = m / masks.sum() / len(episodes)
             credits[turn].diagnostics |= {"divergence": d, "mask": m, "weight": weight}
@@ -348,20 +358,23 @@ def extra_loss(
 def main(settings: Settings) -> None:
     watched = {"credit/divergence": "mean gap between student and teacher"} | experiment.GRAD_RATIO
     run = experiment.Run(settings, __file__, watched if settings.distils else {})
-    policy, state = run.policy, run.state  # `run` also draws tasks, evaluates, logs and saves
-    for tasks in run.updates():
-        batch = common.roll_out(policy, run.env, tasks, settings)
+    policy, state = run.policy, run.state
+    for update in run.remaining_updates():
+        policy.warm_up(update)
+        batch = common.roll_out(policy, run.env, run.tasks(update), settings)
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
-        run.lap("credit")
+        if not any(dependency_edges(footprints_of(e, settings.env)) for e in batch):
+            run.say_once(NO_GRAPH)
         # k3 and k1 need only the stored log-probabilities; the exact KL needs the old weights.
         needs_copy = settings.teacher == "snapshot" and settings.estimator == "exact"
         teacher = policy.frozen() if needs_copy else policy
+        noise = passes.rounding_noise(policy, common.turns_of(batch))
         idle = set() if settings.distils else common.idle_turns(credits, settings)
         for step, minibatch in enumerate(common.minibatches(batch, settings, idle)):
             if settings.distils:
-                assign_masks(minibatch, credits, policy.score, step > 0, settings)
+                assign_masks(minibatch, credits, policy.score, step > 0, settings, noise)
             for micro in minibatch.micro_batches:
                 student = policy.forward(micro.turns)
                 loss, metrics = common.grpo_loss(student, micro, credits, settings)
@@ -373,8 +386,8 @@ def main(settings: Settings) -> None:
                 run.log_loss(metrics)
             run.log_step(policy.step())
         del teacher  # before the next copy is made
-        run.lap("train")
-        run.log(batch, credits, state)
+        run.log_update(batch, credits)
+        run.evaluate_and_save(state)
     run.finish()
 
 

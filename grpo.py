@@ -71,13 +71,13 @@ def credit(
 
 def main(settings: Settings) -> None:
     run = experiment.Run(settings, __file__)
-    policy, state = run.policy, run.state  # `run` also draws tasks, evaluates, logs and saves
-    for tasks in run.updates():
-        batch = common.roll_out(policy, run.env, tasks, settings)
+    policy, state = run.policy, run.state
+    for update in run.remaining_updates():
+        policy.warm_up(update)
+        batch = common.roll_out(policy, run.env, run.tasks(update), settings)
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
-        run.lap("credit")
         idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
         for minibatch in common.minibatches(batch, settings, idle):
             for micro in minibatch.micro_batches:
@@ -86,8 +86,8 @@ def main(settings: Settings) -> None:
                 loss.backward()
                 run.log_loss(metrics)
             run.log_step(policy.step())
-        run.lap("train")
-        run.log(batch, credits, state)
+        run.log_update(batch, credits)
+        run.evaluate_and_save(state)
     run.finish()
 
 

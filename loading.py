@@ -21,9 +21,10 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import console
+import env_loading
 import memory
 from chat import Chat
-from settings import ENVS, AnySettings, Settings, _model_folder
+from settings import AnySettings, Settings, _model_folder
 from worlds import InputError, user_path
 
 TINY_MODELS = Path(__file__).parent / "models"
@@ -176,14 +177,19 @@ def _merged(model: Any) -> Any:
     return model.merge_and_unload()
 
 
+def _tiny_model(settings: Settings) -> Path:
+    """A subclass of a built-in environment gets its parent's."""
+    return TINY_MODELS / Path(env_loading._family(settings.env)).name
+
+
 def _locate(settings: Settings) -> str:
     name = settings.model
-    if name == "tiny" and settings.env not in ENVS:
+    if name == "tiny" and not _tiny_model(settings).is_dir():
         raise InputError(
             f"no tiny model knows {settings.env}. Give --model a chat model, or the folder made by "
             f"`python -m lab warmstart --env {settings.env}`."
         )
-    folder = TINY_MODELS / settings.env if name == "tiny" else _model_folder(name)
+    folder = _tiny_model(settings) if name == "tiny" else _model_folder(name)
     if (folder / "script.py").is_file() and (folder / "metrics.jsonl").is_file():
         raise InputError(f"--model: {folder} is a run. Its model is {folder / 'model'}.")
     if (folder / "adapter_config.json").is_file():

@@ -4,12 +4,17 @@ Each takes a winning path, the observations so far and the actions between them.
 the authors'; the others are ours.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from envs import Observation, Reference
 from worlds.searchqa.rules import mentions
+
+if TYPE_CHECKING:
+    from envs import Observation, Reference
 
 
 @dataclass

@@ -142,6 +142,16 @@ def _known_logprobs(replies: Rows) -> list[Tensor]:
     return known if len(known) == len(replies) else []
 
 
+def rounding_noise(policy: Any, turns: list[Any]) -> float:
+    """The largest mean gap that rounding alone gives a turn, found by scoring some again in other
+    company than they were sampled in. The weights must not have moved. It is 0 in float32."""
+    if not uses_bfloat16(policy.settings, policy.model.device):
+        return 0.0
+    some = turns[:: len(turns) // 32 + 1]
+    again = zip(some, policy.score(some), strict=True)
+    return max((logprobs - turn.logprobs).abs().mean().item() for turn, logprobs in again)
+
+
 def hidden_states(model: Any, prompts: Rows, replies: Rows, settings: Settings) -> Tensor:
     """[N, width]: for each reply token, the last layer's state at the position that predicts it."""
     hidden, _, copies = _predictions(model, prompts, replies, settings)

@@ -22,10 +22,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import console
+import env_loading
 import parallel
 from common import Credits, Episode, Policy, Turn
-from loading import TINY_MODELS, _merged, _unicode_path, is_out_of_memory, lora_rank
-from settings import ENVS, FORMAT, Settings, flag, read_config
+from envs import BUILT_IN
+from loading import _merged, _tiny_model, _unicode_path, is_out_of_memory, lora_rank
+from settings import FORMAT, Settings, flag, read_config
 from worlds import InputError, _check_writable, user_path
 
 _LOGS = ("metrics.jsonl", "episodes.jsonl", "evaluations.jsonl")
@@ -35,6 +37,7 @@ _MAY_CHANGE_ON_RESUME = {
     *("env_seconds", "sandbox", "retriever"),
 }
 _KEYWORDS = {"model": ["tiny"], "data": ["generated", "official"], "adapter": [""]}
+_KEYWORDS["teacher_model"] = ["", "tiny"]  # of a rule that has this setting
 _held: list[filelock.BaseFileLock] = []  # a process works on one run at a time
 
 
@@ -151,7 +154,7 @@ class RunFolder:
             self._check_empty()  # another run may have taken it while our model was loading
             self._checkpoint.parent.mkdir()
             if settings.model == "tiny":
-                shutil.copytree(TINY_MODELS / settings.env, self._start)
+                shutil.copytree(_tiny_model(settings), self._start)
             self.save_checkpoint(policy, 0, {})
         first = self.path / "script.py"
         if not first.exists():
@@ -286,10 +289,10 @@ def changed_setting(stored: dict[str, Any], settings: Settings) -> str | None:
 
 def _places(settings: Settings) -> dict[str, Path]:
     """The settings that say where something lies, and so change when it moves."""
-    texts = {name: getattr(settings, name) for name in _KEYWORDS}
+    texts = {name: getattr(settings, name) for name in _KEYWORDS if hasattr(settings, name)}
     places = {name: user_path(x) for name, x in texts.items() if x not in _KEYWORDS[name]}
-    if settings.env not in ENVS:
-        places["env"] = user_path(settings.env.rpartition(":")[0])
+    if settings.env not in BUILT_IN:
+        places["env"] = env_loading._place(settings.env)[0]
         if not user_path(settings.data).exists():  # an own environment's may be any text
             places.pop("data", None)
     return places
@@ -299,11 +302,13 @@ def _recorded(settings: Settings) -> dict[str, Any]:
     """The settings with folders made absolute, so that a run resumes from any directory."""
     recorded = asdict(settings)
     for name, keywords in _KEYWORDS.items():
-        if recorded[name] not in keywords and (path := user_path(recorded[name])).is_dir():
+        if (
+            recorded.get(name, "") not in ["", *keywords]
+            and (path := user_path(recorded[name])).is_dir()
+        ):
             recorded[name] = str(path.resolve())
-    if settings.env not in ENVS:
-        file, _, name = settings.env.rpartition(":")
-        recorded["env"] = f"{user_path(file).resolve()}:{name}"
+    if settings.env not in BUILT_IN:
+        recorded["env"] = "{}:{}".format(*env_loading._place(settings.env))
     return recorded
 
 
@@ -328,6 +333,7 @@ def _turn_record(turn: Turn, credits: Credits) -> dict[str, Any]:
         "importance": float(credit.importance),
         "diagnostics": {name: float(value) for name, value in credit.diagnostics.items()},
         "privileged": credit.privileged,
+        "hint": credit.hint,
         "teacher_logprobs": None if teacher is None else teacher.tolist(),
     }
 

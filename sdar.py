@@ -8,6 +8,8 @@ teacher likes that token better than the student does. It acts on every turn, wo
 
     python sdar.py --env alfworld
 
+--pg-coef 0 is that code's OPSD, which ignores rewards, and --gate-beta 0 its GRPO+OPSD.
+
 Departures from that code:
 1. The skills are short texts of our own. Theirs are longer, and were drawn from past episodes.
 2. The teacher's prompt is never cut. Theirs loses its beginning, the skills, at the prompt limit.
@@ -36,13 +38,14 @@ class Settings(SharedSettings):
 
     distill_coef: float = 0.01  # the weight of the distillation term
     gate_beta: float = 5.0  # how sharply the gate opens as the teacher's lead grows
+    pg_coef: float = 1.0  # the weight of GRPO's clipped term; 0 is OPSD
 
     # On the tiny model their weight gives about 1% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_within(0, math.inf, "distill_coef", "gate_beta")
+        self.require_within(0, math.inf, "distill_coef", "gate_beta", "pg_coef")
 
 
 def credit(
@@ -50,7 +53,7 @@ def credit(
 ) -> tuple[Credits, State]:
     """Once per update: GRPO's advantages, and the teacher's log-probabilities of every turn."""
     advantages = common.group_advantages(batch, settings)
-    credits = {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}
+    credits = {t: common.uniform_credit(t, settings.pg_coef * x) for t, x in advantages.items()}
     turns = common.turns_of(batch)
     contexts = [episode.skills for episode in batch for _ in episode.turns]
     for turn, context, teacher in zip(turns, contexts, score(turns, contexts), strict=True):
@@ -76,13 +79,13 @@ def extra_loss(
 
 def main(settings: Settings) -> None:
     run = experiment.Run(settings, __file__, experiment.GRAD_RATIO)
-    policy, state = run.policy, run.state  # `run` also draws tasks, evaluates, logs and saves
-    for tasks in run.updates():
-        batch = common.roll_out(policy, run.env, tasks, settings)
+    policy, state = run.policy, run.state
+    for update in run.remaining_updates():
+        policy.warm_up(update)
+        batch = common.roll_out(policy, run.env, run.tasks(update), settings)
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
-        run.lap("credit")
         idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
         for minibatch in common.minibatches(batch, settings, idle):
             for micro in minibatch.micro_batches:
@@ -95,8 +98,8 @@ def main(settings: Settings) -> None:
                 loss.backward()
                 run.log_loss(metrics)
             run.log_step(policy.step())
-        run.lap("train")
-        run.log(batch, credits, state)
+        run.log_update(batch, credits)
+        run.evaluate_and_save(state)
     run.finish()
 
 

@@ -18,6 +18,8 @@ import torch
 import tyro
 
 import console
+import env_loading
+from envs import BUILT_IN
 from helptext import help_text
 from worlds import InputError, user_path
 
@@ -99,6 +101,12 @@ class Settings:
     stop_at_action: bool = False  # end a reply with its action's closing tag, to save decode steps
     plain_reasoning: bool = False  # ask for no <think> tags if the chat template has closed them
 
+    # What is trained on.
+
+    train_tasks: str = ""  # a count, task types, or both, as in "100" or "heat,cool,50"; "" is all
+    # show the student the skill notes too: in training (Skill-GRPO), or also in evaluation
+    skill_prompt: Literal["never", "training", "always"] = "never"
+
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # a script's own defaults, by environment
     LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults for the tiny model's preset
     _TRAINS: ClassVar[bool] = True
@@ -109,21 +117,31 @@ class Settings:
                 self.require_within(0, math.inf, field.name)
                 self.require(field.name, value > 0 or field.name not in _POSITIVE, "above 0")
         self.require("learning_rate", self.learning_rate < 1, "below 1, such as 1e-4")
-        self.require("group_size", self.group_size >= 2, "at least 2, to have rewards to compare")
+        enough = self.group_size >= 2 or not self.needs_groups
+        self.require("group_size", enough, "at least 2, to have rewards to compare")
         self.require("dual_clip", self.dual_clip > 1, "above 1")
         held_out = self.eval_split != "train" or not self._TRAINS
         self.require("eval_split", held_out, "a held-out split")
         self.require("model", bool(self.model), 'a name, a folder or "tiny"')
         self.require("data", bool(self.data), 'a folder, "generated" or "official"')
         own = self.env.rpartition(":")[0].lower().endswith(".py")
-        self.require("env", own or self.env in ENVS, f"{', '.join(ENVS)} or FILE.py:Class")
+        self.require("env", own or self.env in BUILT_IN, f"{', '.join(BUILT_IN)} or FILE.py:Class")
         self.require("env_seconds", self.env_seconds <= 1e6, "at most 1000000")
         self.require("seed", self.seed < 2**63, "below 2**63")
         self.require("tool_seconds", self.tool_seconds <= 3600, "at most 3600")
         self.require("tool_megabytes", 64 <= self.tool_megabytes <= 1e6, "from 64 to 1000000")
+        if not own:  # an own class is checked once it has been imported
+            self._require_flags_of(self.env)
+
+    @property
+    def needs_groups(self) -> bool:
+        """A script that learns without comparing rewards may say no."""
+        return True
+
+    def _require_flags_of(self, family: str) -> None:
         for name, env in _ONLY_FOR.items():
             unchanged = getattr(self, name) == getattr(Settings, name)
-            self.require(name, self.env == env or unchanged, f"left alone without --env {env}")
+            self.require(name, family == env or unchanged, f"left alone without --env {env}")
 
     def require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
@@ -131,8 +149,11 @@ class Settings:
 
     def require_defaults(self, reason: str, *names: str) -> None:
         for name in names:
-            default = self.BY_ENV.get(self.env, {}).get(name, getattr(type(self), name))
-            self.require(name, getattr(self, name) in (default, None), f"left alone {reason}")
+            by_env = [values[name] for values in self.BY_ENV.values() if name in values]
+            if self.env in BUILT_IN:  # an own class may derive from any of them
+                by_env = [self.BY_ENV.get(self.env, {}).get(name)]
+            usual = getattr(self, name) in (getattr(type(self), name), *by_env, None)
+            self.require(name, usual, f"left alone {reason}")
 
     def require_within(self, low: float, high: float, *names: str) -> None:
         rule = f"from {low} to {high}" if high < math.inf else f"finite and at least {low}"
@@ -144,20 +165,13 @@ class Settings:
 _POSITIVE = (
     *("tasks_per_update", "max_turns", "max_prompt_tokens", "max_new_tokens", "temperature"),
     *("learning_rate", "max_grad_norm", "minibatch_turns", "micro_batch", "rollout_batch"),
-    *("tool_seconds", "env_seconds"),
+    *("tool_seconds", "env_seconds", "group_size"),
 )
 _ONLY_FOR = {"goals": "webshop", "split_by": "webshop", "retriever": "searchqa"}
 _ONLY_FOR |= dict.fromkeys(["sandbox", "tool_seconds", "tool_megabytes"], "python")
 
-# The papers' values where they differ from ALFWorld's. They give none for the Python tool.
-_ONE_ANSWER = {"max_prompt_tokens": 4096, "invalid_penalty": 0.01, "kl_coef": 0.001}
-_ONE_ANSWER |= {"tasks_per_update": 128, "eval_temperature": 0.0, "eval_tasks": 512}
-ENVS: dict[str, dict[str, Any]] = {
-    "alfworld": {},
-    "webshop": {"max_turns": 15, "max_prompt_tokens": 4096, "minibatch_turns": 64},
-    "searchqa": _ONE_ANSWER | {"max_turns": 4, "history": 4, "warmup_updates": 15},
-    "python": _ONE_ANSWER | {"max_turns": 6, "history": 6},
-}
+_BATCH_SIZES = ("tasks_per_update", "group_size", "max_turns")
+_LAYERS = ("paper", "laptop", "gpu", "generated")  # of Env.default_settings
 
 _LAPTOP = {
     "model": "tiny",
@@ -184,11 +198,6 @@ _GPU = {
     "eval_every": 10,
     "save_every": 1,  # adapters are small
 }
-_GPU_BY_ENV = {
-    "alfworld": {"max_turns": 30, "max_prompt_tokens": 1024},
-    "searchqa": {"tasks_per_update": 16},
-    "python": {"tasks_per_update": 16},
-}
 # These follow the model and the data, whichever preset chose them.
 _TINY_MODEL = {"learning_rate": 1e-4, "max_new_tokens": 16, "micro_batch": 32, "rollout_batch": 128}
 _TINY_MODEL |= {"gradient_checkpointing": False}
@@ -207,13 +216,6 @@ _PRETRAINED_LAPTOP = {
 _AMPLE_MEMORY = 12 << 30  # bytes, from which such a model's layers are not recomputed
 _LORA = {"learning_rate": 1e-5}  # ours: adapters need larger steps than all weights do
 _GENERATED_DATA = {"eval_split": "test", "eval_tasks": 256, "eval_temperature": 0.4}
-_GENERATED_TURNS = {"alfworld": 15, "webshop": 8}
-# Shorter episodes than ALFWorld's and quicker to learn, so more tasks in fewer updates.
-_LAPTOP_BY_ENV = {
-    "webshop": {"tasks_per_update": 12, "updates": 10},
-    "searchqa": {"tasks_per_update": 16, "updates": 10},
-    "python": {"tasks_per_update": 16, "updates": 10},
-}
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -222,32 +224,86 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
     """The preset's defaults, overridden by `chosen`: make_settings(Settings, updates=5)."""
     if preset not in get_args(Preset):
         raise InputError(f"--preset must be laptop, gpu or paper, not {preset!r}.")
-    env = chosen.get("env", cls.env)
-    values: dict[str, Any] = {"preset": preset} | _env_defaults(env) | cls.BY_ENV.get(env, {})
-    values["plain_reasoning"] = True
-    if preset == "laptop":
-        values |= _LAPTOP | _LAPTOP_BY_ENV.get(env, {})
-    elif preset == "gpu":
-        values |= _GPU | _GPU_BY_ENV.get(env, {}) | {"stop_at_action": env in ENVS}
-    else:
+    env = env_loading._family(chosen.get("env", cls.env))
+    of_env = _env_settings(chosen.get("env", cls.env))
+    # What an environment or a script sets outright wins over the preset. BY_ENV holds a paper's
+    # values, which do not.
+    outright = {name: x for name, x in of_env.items() if name not in _LAYERS}
+    outright |= {k: x for k, x in _redeclared(cls).items() if not _by_env(cls, k)}
+    given = outright | chosen
+
+    values: dict[str, Any] = {"preset": preset, "plain_reasoning": True}
+    values |= {"engine": "builtin", "eval_split": "test"} | of_env.get("paper", {})
+    values |= cls.BY_ENV.get(env, {})
+    if preset == "paper":
         values["rollout_batch"] = 128
-    if (values | chosen).get("data") == "generated":
-        values |= _GENERATED_DATA
-        values |= {"max_turns": _GENERATED_TURNS[env]} if env in _GENERATED_TURNS else {}
-    adapters = any((values | chosen).get(name) for name in ("lora_rank", "adapter"))
-    if _is_tiny((values | chosen).get("model", cls.model)):
-        values |= _TINY_MODEL | (cls.LAPTOP if preset == "laptop" else {})
+    else:
+        values |= (_LAPTOP if preset == "laptop" else _GPU) | of_env.get(preset, {})
+    if generated := (values | given).get("data") == "generated":
+        values |= _GENERATED_DATA | of_env.get("generated", {})
+    adapters = any((values | given).get(name) for name in ("lora_rank", "adapter"))
+    if _is_tiny((values | given).get("model", cls.model)):
+        values |= _TINY_MODEL
+        outright |= cls.LAPTOP if preset == "laptop" else {}
     elif preset == "laptop":
         values |= _PRETRAINED_LAPTOP | ({"learning_rate": 3e-4} if adapters else {})
-        if (values | chosen)["data"] == "generated":  # the only tasks that we tuned on
+        if generated:  # the only tasks that we tuned on
             values |= {"kl_coef": 0.0, "entropy_coef": 0.0}  # so tied groups need no pass
             values |= {"micro_batch": 12} if env == "searchqa" else {}  # its prompts are short
         values["gradient_checkpointing"] = psutil.virtual_memory().total < _AMPLE_MEMORY
     elif adapters:
         values |= _LORA
+    values |= outright
+    sizes = [(values | chosen).get(name, getattr(cls, name)) for name in _BATCH_SIZES]
+    if "minibatch_turns" not in given and 1 < (most := math.prod(sizes)) <= values.get(
+        "minibatch_turns", cls.minibatch_turns
+    ):
+        values["minibatch_turns"] = max(most // 4, 1)  # GraphOPD needs several steps an update
     if chosen.get("resume") and (user_path(chosen.get("out", "")) / "config.json").is_file():
         values |= _stored(cls, chosen.get("out", ""))  # a default may have changed since
     return cls(**values | chosen)
+
+
+def _env_settings(env: str) -> dict[str, Any]:
+    cls = env_loading.env_class(env)
+    inherited = [vars(parent).get("default_settings", {}) for parent in reversed(cls.__mro__)]
+    merged: dict[str, Any] = {}
+    for name, value in (pair for each in inherited for pair in each.items()):
+        merged[name] = merged.get(name, {}) | value if name in _LAYERS else value
+    names = {*merged, *(name for layer in _LAYERS for name in merged.get(layer, ()))}
+    if unknown := sorted(names - {*_LAYERS, *(field.name for field in fields(Settings))}):
+        raise InputError(f"{cls.__name__}.default_settings: there is no setting {unknown[0]}.")
+    return merged
+
+
+ENVS = {name: _env_settings(name)["paper"] for name in BUILT_IN}  # the papers' values
+
+
+def _redeclared(cls: type[Settings]) -> dict[str, Any]:
+    """The shared settings to which a script's class gives defaults of its own."""
+    own = [parent for parent in cls.__mro__ if parent is not Settings]
+    names = (field.name for field in fields(Settings))
+    return {name: getattr(cls, name) for name in names if any(name in vars(x) for x in own)}
+
+
+def _by_env(cls: type[Settings], name: str) -> bool:
+    return any(name in values for values in cls.BY_ENV.values())
+
+
+def _replaced_defaults(settings: Settings) -> str:
+    """A note on the defaults of a script's class that this run does not use, flags aside."""
+    cls, shared = type(settings), {field.name for field in fields(Settings)}
+    choosing = ("preset", "env", "model", "data", "lora_rank", "adapter")
+    usual = make_settings(cls, **{name: getattr(settings, name) for name in choosing})
+    declared = {f.name: f.default for f in fields(cls) if f.name not in shared} | _redeclared(cls)
+    replaced = [
+        f"{flag(name)} {getattr(usual, name)} for {default}"
+        for name, default in declared.items()
+        if name not in choosing and default not in (MISSING, getattr(usual, name))
+        if getattr(settings, name) == getattr(usual, name)
+    ]
+    note = "Note: in place of the script's defaults, the preset, BY_ENV or LAPTOP gives"
+    return f"{note} {', '.join(replaced)}." if replaced else ""
 
 
 def _stored(cls: type[Settings], folder: str) -> dict[str, Any]:
@@ -255,12 +311,6 @@ def _stored(cls: type[Settings], folder: str) -> dict[str, Any]:
     defaults = {field.name: field.default for field in fields(cls) if field.default is not MISSING}
     stored = defaults | read_config(folder)["settings"]
     return {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
-
-
-def _env_defaults(env: str) -> dict[str, Any]:
-    own = {"data": "generated", "max_turns": 15}  # "generated": the class brings its own tasks
-    beyond_alfworld = {} if env == "alfworld" else {"engine": "builtin", "eval_split": "test"}
-    return beyond_alfworld | ENVS.get(env, own)
 
 
 def _model_folder(model: str) -> Path:
@@ -284,13 +334,15 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in ("--env", "--preset", "--model", "--data", "--out", "--adapter", "--device"):
         first.add_argument(name, nargs="?")
-    first.add_argument("--lora-rank", "--lora_rank", nargs="?")
+    for name in ("lora_rank", *_BATCH_SIZES):
+        first.add_argument(flag(name), f"--{name}", nargs="?")
     first.add_argument("--resume", action="store_true")
     found: dict[str, Any] = {k: x for k, x in vars(first.parse_known_args(argv)[0]).items() if x}
     if found.pop("resume", False) and not {"-h", "--help"} & set(argv):
         return tyro.cli(cls, default=cls(**_stored(cls, found.get("out", ""))), args=argv)
-    if rank := found.pop("lora_rank", ""):  # tyro reports one that is no number
-        found["lora_rank"] = int(rank) if rank.isdecimal() else 0
+    for name in ("lora_rank", *_BATCH_SIZES):  # tyro reports one that is no number
+        if (number := found.pop(name, "")).isdecimal():
+            found[name] = int(number)
     on_gpu = torch.cuda.is_available() and found.get("device") != "cpu"
     found.setdefault(
         "preset", "gpu" if on_gpu and not _is_tiny(found.get("model", "")) else "laptop"

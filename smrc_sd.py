@@ -31,7 +31,7 @@ The departures listed in grpo.py hold here too.
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -41,9 +41,10 @@ from torch import Tensor
 import common
 import experiment
 from common import Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores, Turn
+from env_loading import env_member
 from envs import Observation, Reference
 from experiment import State
-from matchers import Match, accepted, match_history, match_search, match_webshop, plain_text
+from matchers import Match, accepted, match_history, match_search, match_webshop, plain_text  # noqa
 from settings import Settings as SharedSettings
 
 
@@ -164,6 +165,10 @@ def state_line(state: Signature) -> str:
 MATCHERS = {"alfworld": match_alfworld, "webshop": match_webshop, "searchqa": match_search}
 
 
+def matcher_for(env: str) -> Callable[..., Match]:
+    return MATCHERS.get(env) or env_member(env, "match_state") or match_alfworld
+
+
 def history_of(episode: Episode) -> tuple[list[Observation], list[str]]:
     seen = [episode.turns[0].observation, *(turn.outcome for turn in episode.turns)]
     return seen, [turn.action for turn in episode.turns]
@@ -214,7 +219,7 @@ def credit(
     """Once per update: GRPO's advantages, and the teacher's log-probabilities of routed turns."""
     advantages = common.group_advantages(batch, settings)
     credits = {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}
-    matcher, matches, blocks = MATCHERS.get(settings.env, match_history), {}, {}
+    matcher, matches, blocks = matcher_for(settings.env), {}, {}
     for episode in batch:
         reference = reference_for(episode, batch)
         seen, actions = history_of(episode)
@@ -229,6 +234,8 @@ def credit(
     teacher = score(routed, [blocks[turn] for turn in routed], inside=True)
     for turn, logprobs in zip(routed, teacher, strict=True):
         credits[turn].privileged, credits[turn].teacher_logprobs = blocks[turn], logprobs
+        if settings.context in ("full", "no_state"):
+            credits[turn].hint = ", ".join(matches[turn].candidates)
         gap = (logprobs - turn.logprobs).mean().item()
         credits[turn].diagnostics = {"gap": gap} | credits[turn].diagnostics | {"distilled": 1.0}
     return credits, state
@@ -281,13 +288,13 @@ def extra_loss(
 def main(settings: Settings) -> None:
     watched = {"credit/matched_later": "share of turns after the first that match the path"}
     run = experiment.Run(settings, __file__, watched | experiment.GRAD_RATIO)
-    policy, state = run.policy, run.state  # `run` also draws tasks, evaluates, logs and saves
-    for tasks in run.updates():
-        batch = common.roll_out(policy, run.env, tasks, settings)
+    policy, state = run.policy, run.state
+    for update in run.remaining_updates():
+        policy.warm_up(update)
+        batch = common.roll_out(policy, run.env, run.tasks(update), settings)
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
-        run.lap("credit")
         idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
         for minibatch in common.minibatches(batch, settings, idle):
             for micro in minibatch.micro_batches:
@@ -300,8 +307,8 @@ def main(settings: Settings) -> None:
                 loss.backward()
                 run.log_loss(metrics)
             run.log_step(policy.step())
-        run.lap("train")
-        run.log(batch, credits, state)
+        run.log_update(batch, credits)
+        run.evaluate_and_save(state)
     run.finish()
 
 

@@ -3,8 +3,8 @@
 UniOPSD, arXiv 2609.34810, and its code, Zenghuang-Fu/Uniopsd. That code credits StepOPSD for the
 peer teacher, and RLSD for the token weights.
 
-GiGPO gives a turn an *outcome* credit: its return, less the mean of its *anchor*, the group's turns
-that saw the same observation. Where a task has both wins and losses, the policy also scores the
+GiGPO gives a turn an *outcome* credit: its return, minus the mean of its *anchor*, the group's
+turns that saw the same observation. Where a task has wins and losses, the policy also scores the
 lost turns again while it sees a winning *peer*'s actions, and the change in log-probability becomes
 a *hindsight* credit on the same scale. The two are averaged: overall by how well they agreed in
 earlier batches, and per turn by which looks less noisy. There is no distillation loss.
@@ -29,6 +29,7 @@ Begin at `credit`, which holds the eleven steps. Arrays have one entry per turn 
 import math
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -37,7 +38,7 @@ from torch import Tensor
 import common
 import experiment
 from common import Credit, Credits, Episode, Score, Turn
-from experiment import State
+from experiment import State, note_diagnostics
 from settings import Settings as SharedSettings
 
 EPS = 1e-6
@@ -121,7 +122,7 @@ def contexts_for(batch: list[Episode], settings: Settings) -> dict[Turn, str]:
     return contexts
 
 
-# Steps 6 to 11. Steps 3 to 5, in `credit`, give each turn its *gap* (teacher less student) and its
+# Steps 6 to 11. Steps 3 to 5, in `credit`, give each turn its *gap* (teacher minus student) and its
 # outcome credit. A turn is `taught` if it has a gap, `informative` if its anchor's returns differ,
 # or `both`.
 
@@ -144,7 +145,7 @@ def relative_precision(
 
 
 def global_share(state: State, settings: Settings) -> tuple[float, float]:
-    """Step 8: ρ̂, the agreement of *earlier* batches less its margin of error, and from it c̄,
+    """Step 8: ρ̂, the agreement of *earlier* batches minus its margin of error, and from it c̄,
     the outcome credit's global share. That is 1 at ρ̂ = 0 (no fusion), and falls as ρ̂ grows."""
     rho_hat = settings.rho_frozen if settings.weights == "frozen" else 0.0
     if settings.weights == "corr" and state.get("rho_bar") is not None:
@@ -231,56 +232,36 @@ def credit(
     ]
     # 11. Only now may this batch's agreement enter the state.
     state = next_state(state, outcome[both], hindsight[both], settings.beta) | {"update": update}
-
-    # The method ends here. The rest names things for the logs; None or NaN means "does not exist".
-    per_turn = {
-        "outcome": outcome,
-        "hindsight": hindsight,
-        "outcome_share": share,
-        "fused": fused,
-        "has_context": np.array([turn in contexts for turn in turns]),
-        "gap": np.where(taught, mean_gap, np.nan),
-        "centred_gap": centred_gap,
-        "taught": taught,
-        "informative": informative,
-        "both": both,
-        "z_outcome": outcome_precision,
-        "z_hindsight": hindsight_precision,
-        "disagreement": np.where(both, np.sign(outcome) != np.sign(hindsight), np.nan),
-        "rescued": (outcome == 0) & (fused != 0),
-        "anchor_size": anchor_size,
-        "alone": anchor_size == 1,
-    }
-    per_batch = {
-        "rho": state["rho"],
-        "rho_bar": state.get("rho_bar"),
-        "rho_hat": None if settings.weights == "invvar" else rho_hat,
-        "c_bar": None if settings.weights == "invvar" else c_bar,
-        "lambda": strength,
-        "scale": scale,
-        "gap_spread": mean_gap[taught].std() if taught.any() else None,
-        "fusion_on": (share < 1).any(),
-    }
-    credits = {}
-    for k, turn in enumerate(turns):
-        noted = {name: column[k] for name, column in per_turn.items()} | per_batch
-        noted = {name: float(x) for name, x in noted.items() if x is not None and not np.isnan(x)}
-        credits[turn] = Credit(advantages[k].float(), importance=abs(fused[k]), diagnostics=noted)
+    credits = {t: Credit(advantages[k].float(), abs(fused[k])) for k, t in enumerate(turns)}
     for turn, logprobs in teacher.items():
         credits[turn].privileged, credits[turn].teacher_logprobs = contexts[turn], logprobs
+
+    # The method ends here. The rest names things for the logs; None or NaN means "does not exist".
+    note = partial(note_diagnostics, credits)
+    note(outcome=outcome, hindsight=hindsight, outcome_share=share, fused=fused)
+    note(has_context=[turn in contexts for turn in turns], gap=np.where(taught, mean_gap, np.nan))
+    note(centred_gap=centred_gap, taught=taught, informative=informative, both=both)
+    note(z_outcome=outcome_precision, z_hindsight=hindsight_precision)
+    note(disagreement=np.where(both, np.sign(outcome) != np.sign(hindsight), np.nan))
+    note(rescued=(outcome == 0) & (fused != 0), anchor_size=anchor_size, alone=anchor_size == 1)
+    note(rho=state["rho"], rho_bar=state.get("rho_bar"))
+    if settings.weights != "invvar":
+        note(rho_hat=rho_hat, c_bar=c_bar)
+    note(**{"lambda": strength}, scale=scale)
+    note(gap_spread=mean_gap[taught].std() if taught.any() else None, fusion_on=(share < 1).any())
     return credits, state
 
 
 def main(settings: Settings) -> None:
     watched = {"credit/taught": "share of turns with a teacher", "credit/fusion_on": "1 if fused"}
     run = experiment.Run(settings, __file__, watched)
-    policy, state = run.policy, run.state  # `run` also draws tasks, evaluates, logs and saves
-    for tasks in run.updates():
-        batch = common.roll_out(policy, run.env, tasks, settings)
+    policy, state = run.policy, run.state
+    for update in run.remaining_updates():
+        policy.warm_up(update)
+        batch = common.roll_out(policy, run.env, run.tasks(update), settings)
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
-        run.lap("credit")
         idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
         for minibatch in common.minibatches(batch, settings, idle):
             for micro in minibatch.micro_batches:
@@ -289,8 +270,8 @@ def main(settings: Settings) -> None:
                 loss.backward()
                 run.log_loss(metrics)
             run.log_step(policy.step())
-        run.lap("train")
-        run.log(batch, credits, state)
+        run.log_update(batch, credits)
+        run.evaluate_and_save(state)
     run.finish()
 
 

@@ -25,9 +25,9 @@ import loading
 from chat import Prompt
 from envs import AlfWorld, Task
 from experiment import training_tasks
-from lab import _household
 from lab._stand_in import SHAPES, shape
 from settings import Settings, make_settings
+from worlds.alfworld import _player
 
 _CARDS = {"16 GB, float32": (14.5, False), "24 GB": (22, True), "40 GB": (39, True)}  # GiB free
 
@@ -52,7 +52,7 @@ class _Scripted(AlfWorld):
 
     def step(self, action: str) -> Any:
         recent, offered = [x.text for x in self._seen[-3:]], self._seen[-1].admissible
-        chosen = _household.decide(self._task, recent, offered)[1]
+        chosen = _player.decide(self._task, recent, offered)[1]
         self._seen.append(super().step(random.choice([chosen, random.choice(offered)])))
         return self._seen[-1]
 

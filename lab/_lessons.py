@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 
-from env_loading import make_env
+from _plumbing.tasks import _in_drawn_order
+from env_loading import env_member, make_env
 from envs import Env, Observation, Task
-from experiment import _in_drawn_order
-from lab import _household
 from lab._privileged import Privileged, replay, swapped
 from lab._transcripts import Shown, read_wins
 from lab.demonstrations import Example
@@ -40,7 +39,8 @@ class Lessons:
     ) -> None:
         self.env = env = make_env(settings)
         self._settings, self._reading, self._prefill = settings, reading, prefill
-        self._has_player = settings.env == "alfworld" and not episodes
+        self._player = env_member(settings.env, "scripted_player")
+        self._has_player = bool(self._player) and not episodes
         tasks = _in_drawn_order(env.tasks("train"))
         self._wins = read_wins(episodes, env, tasks, prefill or "") if episodes else {}
         self._path = cache(env.reference_path)
@@ -90,8 +90,8 @@ class Lessons:
     def _play(self, task: Task, rng: random.Random) -> Shown:
         world = copy.copy(self.env)
         seen, actions = [world.reset(task)], list[str]()
-        while seen[-1].admissible and len(actions) < self._settings.max_turns:
-            slips = self._random or rng.random() < _SLIPS
+        while (seen[-1].admissible or self._has_player) and len(actions) < self._settings.max_turns:
+            slips = seen[-1].admissible and (self._random or rng.random() < _SLIPS)
             actions.append(
                 rng.choice(seen[-1].admissible) if slips else self._decide(task, seen)[1]
             )
@@ -105,7 +105,7 @@ class Lessons:
         self, task: Task, seen: list[Observation], told: list[str] | None = None
     ) -> tuple[str, str]:
         recent = [each.text for each in seen[-self._settings.history - 1 :]]
-        return _household.decide(task, recent, seen[-1].admissible, told or ())
+        return self._player(task, recent, seen[-1].admissible, told or ())
 
     def _example(self, shown: Shown, turn: int, rng: random.Random) -> Example:
         task, seen, done = shown.task, shown.seen[: turn + 1], shown.actions[:turn]

@@ -20,7 +20,7 @@ class Privileged:
 
     def __init__(self, env: Env, env_name: str, others: Sequence[Task]) -> None:
         self._env, self._others = env, others
-        self._matcher = smrc_sd.MATCHERS.get(env_name, smrc_sd.match_history)
+        self._matcher = smrc_sd.matcher_for(env_name)
         self.reference = cache(env.reference)
 
     def match(self, task: Task, seen: list[Observation], actions: list[str]) -> Match:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.stats import rankdata
 
 import common
 import console
@@ -64,9 +63,9 @@ def audit(
     saved = SavedRun(run)
     path = output_file(out, saved.path / "audit.json")
     rules, own = {name: saved.rule(name) for name in (*BUILT_IN, *scripts)}, saved.own_rule()
-    usual = rules.get(saved.method, own)
+    usual = rules.get(saved._label, own)
     has_flags = vars(own.settings) != vars(usual.settings)
-    rules[f"{saved.method} as trained" if has_flags else saved.method] = own
+    rules[f"{saved._label} as trained" if has_flags else saved._label] = own
     env, settings = saved.env(), saved.settings
     tasks = evaluation_subset(env.tasks(settings.eval_split), rollouts)
     policy, update = saved.policy(latest=not start, device=device)
@@ -146,7 +145,8 @@ def measure(episodes: list[Episode], effects: dict[Point, float], scores: Scores
 
 def spearman(scores: ArrayLike, effects: ArrayLike) -> float:
     """With average ranks for ties. A constant gets 0."""
-    ranks = np.array([rankdata(scores), rankdata(effects)])
+    values = np.array([scores, effects], dtype=float)
+    ranks = np.sign(values[:, :, None] - values[:, None]).sum(axis=2)  # but for a shift and a scale
     return float(np.corrcoef(ranks)[0, 1]) if np.ptp(ranks, axis=1).all() else 0.0
 
 

@@ -1,6 +1,8 @@
 """The credit viewer's columns: each is one method's credit for the same batch."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -10,8 +12,8 @@ from common import Credits, Episode, Policy
 from envs import Env
 from lab.opinions import fusion_is_off, opinions
 from lab.saved_run import SavedRun
-from lab.scripts import BUILT_IN, Rule, load_script
-from settings import flag
+from lab.scripts import Rule, _identify, _shipped, load_script
+from settings import ENVS, flag, make_settings
 from stepping import Worlds
 from worlds import InputError
 
@@ -25,6 +27,7 @@ class Column:
     trained: bool  # the credit comes from a run's log
     flags: str = ""  # the method's own settings, where a run changed them
     weights_after: int = 0  # for a computed column: the updates that its weights have had
+    kind: str = ""  # the built-in method whose ideas its script defines, and so how it is drawn
 
     @property
     def fusion_off(self) -> bool:
@@ -40,12 +43,12 @@ def as_trained(runs: list[SavedRun], update: int) -> list[Column]:
     if update not in logged:
         known = ", ".join(map(str, logged)) or "none so far"
         raise InputError(f"--update: {runs[0].path} has no episodes of {update}. It has: {known}.")
-    found = {runs[0].method: _logged_column(runs[0], *logged[update])}
+    found = {runs[0]._label: _logged_column(runs[0], *logged[update])}
     for run in runs[1:]:
-        if run.method not in found and run.settings.seed == runs[0].settings.seed:
+        if run._label not in found and run.settings.seed == runs[0].settings.seed:
             batch, credits = run.logged_batches().get(update, ([], {}))
             if _play(batch) == _play(logged[update][0]):
-                found[run.method] = _logged_column(run, batch, credits)
+                found[run._label] = _logged_column(run, batch, credits)
     return list(found.values())
 
 
@@ -54,14 +57,19 @@ def _play(batch: list[Episode]) -> list[Any]:
 
 
 def _logged_column(run: SavedRun, batch: list[Episode], credits: Credits) -> Column:
-    if run.method not in BUILT_IN:  # a user's script is never run for its own column
-        return Column(run.method, batch, credits, run.settings, trained=True)
-    script = load_script(run.method)
-    used, usual = run.settings_for(run.method, script), run.settings_for("", script)
-    changed = {name: x for name, x in vars(used).items() if x != getattr(usual, name)}
-    changed.pop("minibatch_turns", None)  # no setting of the method's own
-    flags = " ".join(f"{flag(name)} {value}" for name, value in changed.items())
-    return Column(run.method, batch, credits, used, trained=True, flags=flags)
+    """A user's script is never run for its own column: ours of the same kind reads its settings."""
+    column = Column(run._label, batch, credits, run.settings, trained=True, kind=run._kind)
+    with suppress(InputError):  # an edited copy may allow values that ours refuses
+        if run._kind:
+            script = load_script(str(_shipped(run._kind)))
+            column.settings = used = run.settings_for(run.method, script)
+            # Nor is an own environment, though its class may bring defaults.
+            env = used.env if used.env in ENVS else "alfworld"
+            usual = make_settings(script.Settings, used.preset, env=env, model=used.model)
+            own = {"divide_by_std", *vars(script.Settings)["__annotations__"]} & set(vars(used))
+            changed = (k for k, x in vars(used).items() if k in own and x != getattr(usual, k))
+            column.flags = " ".join(f"{flag(name)} {getattr(used, name)}" for name in changed)
+    return column
 
 
 def computed(
@@ -75,7 +83,10 @@ def computed(
     """What the other scripts say of the same batch. UniOPSD's fusion is always off in update 1,
     so it gets a warmed column even beside its own."""
     covered = {column.method for column in trained if not column.fusion_off}
-    scripts = {name: script for name, script in scripts.items() if name not in covered}
+    known = {
+        script: _identify(Path(script.__file__ or ""), name) for name, script in scripts.items()
+    }
+    scripts = {name: script for script, (name, _) in known.items() if name not in covered}
     if not scripts:
         return []
     console.say(f"Computing the credit of {', '.join(scripts)}. --own-only skips this.")
@@ -86,7 +97,15 @@ def computed(
         raise InputError(f"{error} With --own-only, the run's folder is enough.") from error
     rules = {name: Rule(x, run.settings_for(name, x)) for name, x in scripts.items()}
     return [
-        Column(name, batch, credits, rules[name].settings, trained=False, weights_after=after)
+        Column(
+            name,
+            batch,
+            credits,
+            rules[name].settings,
+            False,
+            weights_after=after,
+            kind=known[scripts[name]][1],
+        )
         for name, credits in opinions(rules, batch, policy, env, warm_batches).items()
     ]
 

@@ -22,8 +22,8 @@ LEARNING = {
 }
 DIAGNOSTICS = {
     "distill/grad_ratio": "Distillation's gradient over GRPO's",
-    "credit/gap": "Teacher less student, per token",
-    "credit/divergence": "GraphOPD: student's drift from its teacher",
+    "credit/gap": "Teacher minus student, per token",
+    "credit/divergence": "GraphOPD: student's divergence from its teacher",
     "credit/matched_later": "SMRC-SD: later turns that match the path",
     "credit/took_candidate": "SMRC-SD: took the path's next action",
     "credit/taught": "UniOPSD: turns with a teacher",
@@ -74,7 +74,7 @@ def sections(runs: list[History]) -> tuple[list[Chart], ...]:
         names = {name for run in runs for line in run.metrics for name in line} - {"update"}
         return sorted(name for name in names if not name.endswith("/median"))
 
-    users = logged([each for each in runs if each.run.method not in BUILT_IN])
+    users = logged([each for each in runs if each.run._label not in BUILT_IN])
     diagnostics = {name: "" for name in users if name.startswith("credit/")} | DIAGNOSTICS
     rest = {name: "" for name in logged(runs) if name not in LEARNING | diagnostics}
     return tuple(

@@ -53,7 +53,7 @@ class Demonstrator:
         self.settings = settings
         self.env: Env = _OwnCode() if settings.env == "python" else make_env(settings)
         self._decide, self.varying = _PLAYERS.get(settings.env, (players.follow_path, ""))
-        self._match = smrc_sd.MATCHERS.get(settings.env, smrc_sd.match_history)
+        self._match = smrc_sd.matcher_for(settings.env)
         self._reference = cache(self.env.reference)
 
     def examples(self, rng: random.Random) -> Iterator[Example]:

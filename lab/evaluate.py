@@ -27,7 +27,7 @@ _PLAYING = (  # the shared settings that matter without training
     *("env", "preset", "model", "adapter", "data", "engine", "goals", "split_by", "retriever"),
     *("sandbox", "tool_seconds", "tool_megabytes", "env_seconds", "seed", "device", "dtype"),
     *("max_turns", "history", "max_prompt_tokens", "max_new_tokens", "rollout_batch"),
-    *("eval_split", "eval_tasks", "eval_temperature", "out", "repeats"),
+    *("eval_split", "eval_tasks", "eval_temperature", "skill_prompt", "out", "repeats"),
 )
 
 

@@ -16,10 +16,12 @@ import torch
 
 import common
 import console
+import env_loading
+from envs import BUILT_IN
 from lab.files import make_folder, write_text
 from loading import choose_device
 from runfolder import RunFolder, changed_setting
-from settings import ENVS, Settings, flag, read_config
+from settings import Settings, flag, read_config
 from worlds import InputError, user_path
 
 _PROJECT = Path(common.__file__).parent
@@ -63,9 +65,10 @@ class Job:
         """A fingerprint of the files that a user is likely to change between two comparisons."""
         settings = self.arm.settings
         files = [self.arm.script, _PROJECT / "common.py"]
-        files += [] if settings.env in ENVS else [user_path(settings.env.rpartition(":")[0])]
+        files += [] if settings.env in BUILT_IN else [env_loading._place(settings.env)[0]]
         contents = [file.read_bytes() for file in files if file.is_file()]
-        folders = [user_path(name) for name in (settings.model, settings.adapter) if name]
+        models = settings.model, settings.adapter, getattr(settings, "teacher_model", "")
+        folders = [user_path(name) for name in models if name]
         weights = sorted(file for folder in folders for file in folder.glob("*.safetensors"))
         written = [file.stat().st_mtime_ns for file in weights]  # too large to read each time
         return hashlib.sha256(repr([contents, written]).encode()).hexdigest()

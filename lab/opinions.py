@@ -1,5 +1,6 @@
 """What several scripts' credit rules say of one batch, each of them switched on."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -10,6 +11,8 @@ import torch
 
 import common
 import memory
+import passes
+from _plumbing.tools import Tools
 from common import Credits, Episode, Policy
 from envs import Env, Task
 from experiment import State, training_tasks
@@ -47,9 +50,12 @@ def opinions(
         return common.roll_out(policy, env, chosen, policy.settings)
 
     def opinion(script: ModuleType, settings: Any) -> Credits:
+        asks = "tools" in inspect.signature(script.credit).parameters
+        more = {"tools": Tools(env, policy, settings)} if asks else {}
+
         def credit(episodes: list[Episode], state: State) -> tuple[Credits, State]:
             torch.manual_seed(settings.seed)  # so that no script's draws depend on another's
-            return script.credit(episodes, policy.score, settings, state)
+            return script.credit(episodes, policy.score, settings, state, **more)
 
         credits, carries_state = credit(batch, {})
         state: State = {}
@@ -65,8 +71,10 @@ def opinions(
                 learnt = warm_batch(1)
                 its_credits, _ = credit(learnt, state)
             moved = after_scratch_update(policy, learnt, its_credits, settings)
+            takes_noise = "noise" in inspect.signature(script.assign_masks).parameters
+            noise = [passes.rounding_noise(policy, common.turns_of(batch))] if takes_noise else []
             for minibatch in common.minibatches(batch, settings):
-                script.assign_masks(minibatch, credits, moved.score, True, settings)
+                script.assign_masks(minibatch, credits, moved.score, True, settings, *noise)
         return credits
 
     with torch.random.fork_rng(devices=[]):
@@ -82,7 +90,7 @@ def after_scratch_update(
     policy: Policy, batch: list[Episode], credits: Credits, settings: Any
 ) -> Policy:
     """A copy of the policy after one update of GRPO on the batch. GraphOPD's divergence measures
-    such a drift from the weights that sampled, and is 0 without it."""
+    such a move from the weights that sampled, and is 0 without it."""
     model = memory.trainable_copy(policy.model)
     scratch = Policy(model, policy.chat.tokenizer, replace(settings, kl_coef=0))
     for minibatch in common.minibatches(batch, settings):

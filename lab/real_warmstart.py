@@ -1,7 +1,7 @@
 """The tiny model's recipe for ALFWorld's official games, whose rooms are large.
 
 `build` makes a demonstration model, from a player that is flawed on purpose: it guesses which
-appliance a task calls for. `lab warmstart` uses the same recipe with the player of _household.py.
+appliance a task calls for. `lab warmstart` uses the same recipe with the unflawed player.
 """
 
 import random
@@ -17,10 +17,11 @@ from torch.nn.utils import parametrize
 
 from common import Policy
 from envs import AlfWorld, Env, Observation, Task
-from lab import _household, warmstart
+from lab import warmstart
 from lab.demonstrations import Example
 from lab.tokenizer import any_of
 from settings import Settings
+from worlds.alfworld import _player
 
 _LEAVES_A_KIND = 1 / 3  # the chance of that at each turn: some kitchens have over 20 cabinets
 _SLIPS = 0.08  # played, to teach recovery, but never shown as the answer
@@ -35,12 +36,10 @@ def decide(
     task: Task, recent: Sequence[str], offered: Sequence[str], rng: random.Random
 ) -> tuple[str, str]:
     """A thought and an action, from the observations in the prompt and the admissible commands."""
-    thought, action = _household.handle(
-        task, recent, offered, lambda x: rng.choice([*x, "nothing"])
-    )
+    thought, action = _player.handle(task, recent, offered, lambda x: rng.choice([*x, "nothing"]))
     if action:
         return thought, action
-    visited = _household.places_in(recent)
+    visited = _player.places_in(recent)
     kind, number = visited[-1] if visited else ("middle", "1")
     return f"{thought} {kind} {number}", _search(kind, int(number), offered, rng)
 

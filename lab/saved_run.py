@@ -1,8 +1,10 @@
 """A run folder, opened for reading. It takes no lock and writes nothing, so training may go on."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +18,7 @@ from common import Credit, Credits, Episode, Policy, Turn
 from console import Record
 from env_loading import make_env
 from envs import Env, Observation, Task
-from lab.scripts import Rule, load_script, split_command
+from lab.scripts import Rule, _identify, load_script, split_command
 from runfolder import RunFolder, weights_fingerprint
 from settings import Settings, make_settings, read_config
 from worlds import InputError, user_path
@@ -30,18 +32,19 @@ class SavedRun:
         self._folder, config = RunFolder(self.path), read_config(folder)
         with self._reading("config.json"):
             self.method, self._recorded = str(config["method"]), dict(config["settings"])
-            self.settings = Settings(**self._values_for(Settings))  # those of every script
+            self.settings = Settings(**self._shared())  # those of every script
+        self._label, self._kind = _identify(self._script(), self.method)
 
     def settings_for(self, name: str, script: ModuleType) -> Any:
         """For the run's own method, the run's values. For another, the run's shared settings
         with that script's defaults for the preset."""
         cls = script.Settings
-        if name == self.method:
+        if name in (self.method, self._label):
             with self._reading("config.json"):
                 return cls(**self._values_for(cls))
         # How advantages are scaled is part of a method, and so is whatever a script declares.
         its_own = {"divide_by_std", *vars(cls).get("__annotations__", ())}
-        shared = {k: x for k, x in self._values_for(Settings).items() if k not in its_own}
+        shared = {k: x for k, x in self._shared().items() if k not in its_own}
         run = self.settings  # GraphOPD refuses a mini-batch that could hold a whole batch
         most = run.tasks_per_update * run.group_size * run.max_turns
         shared["minibatch_turns"] = min(run.minibatch_turns, most - 1)
@@ -57,10 +60,13 @@ class SavedRun:
 
     def own_rule(self) -> Rule:
         """The run's copy of its script or, if that was edited before a resume, the latest one."""
+        script = load_script(str(self._script()))
+        return Rule(script, self.settings_for(self.method, script))
+
+    def _script(self) -> Path:
         edited = self.path.glob("script-after-update-*[0-9].py")
         latest = max(edited, key=lambda path: int(path.stem.split("-")[-1]), default=None)
-        script = load_script(str(latest or self.path / "script.py"))
-        return Rule(script, self.settings_for(self.method, script))
+        return latest or self.path / "script.py"
 
     def env(self) -> Env:
         return make_env(self.settings, self._folder._data_name())
@@ -107,6 +113,11 @@ class SavedRun:
                     credits.update(logged)
         return batches
 
+    def _shared(self) -> dict[str, Any]:
+        """A run may have had groups of one, but the other rules need rewards to compare."""
+        values = self._values_for(Settings)
+        return values | {"group_size": max(values.get("group_size", Settings.group_size), 2)}
+
     def _values_for(self, cls: type[Settings]) -> dict[str, Any]:
         return {f.name: self._recorded[f.name] for f in fields(cls) if f.name in self._recorded}
 
@@ -135,4 +146,11 @@ def _turn_and_credit(record: Record) -> tuple[Turn, Credit]:
         {name: float(value) for name, value in record["diagnostics"].items()},
         record["privileged"],
         None if teacher is None else torch.tensor(teacher),
+        hint=record["hint"] if "hint" in record else _first_release_hint(record["privileged"]),
     )
+
+
+def _first_release_hint(privileged: str) -> str:
+    """Its logs have no such field, and hold the hint only in the teacher's text."""
+    found = re.search("(?:next action|any one of these):\n(.*)", privileged)
+    return found[1] if found else ""

@@ -1,16 +1,24 @@
 """Import a method's script, ours or a user's edited copy."""
 
+import ast
 import importlib
 import shlex
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from env_loading import import_file
+from env_loading import _shipped_or_own, import_file
 from settings import Settings
 from worlds import InputError, user_path
 
 BUILT_IN = ("grpo", "graphopd", "smrc_sd", "uniopsd", "sdar")
+_MARKS = {  # a function or setting that only this method has
+    "graphopd": "build_graph",
+    "smrc_sd": "teacher_block",
+    "uniopsd": "turn_shares",
+    "sdar": "gate_beta",
+    "grpo": "gigpo",
+}
 
 
 class Rule(NamedTuple):
@@ -44,12 +52,29 @@ def load_script(name: str) -> ModuleType:
 
 def script_path(name: str) -> Path:
     """A file of that name comes first, so that an edited grpo.py is the one that is used."""
-    path, stem = user_path(name), name.lower().removesuffix(".py")
+    path, stem = _shipped_or_own(name), name.lower().removesuffix(".py")
     if path.is_file():
         return path.resolve()
     if stem in BUILT_IN:
         return _shipped(stem)
     raise InputError(f"there is no script {path}. Name a file, or one of {', '.join(BUILT_IN)}.")
+
+
+def _identify(path: Path, name: str) -> tuple[str, str]:
+    """What to call a script, and which of BUILT_IN's ideas it defines, if any. It is read, not
+    run. A copy whose code is unchanged gets the original's name."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return name, ""
+    defined = {x.name for x in tree.body if isinstance(x, ast.FunctionDef)}
+    defined |= {ast.unparse(x.target) for x in ast.walk(tree) if isinstance(x, ast.AnnAssign)}
+    kind = next((method for method, mark in _MARKS.items() if mark in defined), "")
+    original = kind and ast.parse(_shipped(kind).read_bytes())
+    if original and list(map(ast.dump, tree.body[1:])) == list(map(ast.dump, original.body[1:])):
+        return kind, kind
+    # An edited baseline has nothing of its own to draw.
+    return name, "" if kind in ("grpo", "sdar") and name != kind else kind
 
 
 def _shipped(stem: str) -> Path:

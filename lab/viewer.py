@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+import env_loading
+import envs
 import graphopd
 from common import Credit, Episode, Turn
 from lab.columns import Column
@@ -24,7 +26,7 @@ class Cell:
     tokenizer: Any  # without one, a token is drawn as a dot
 
     def gaps(self) -> list[tuple[str, float]]:
-        """Per token: its text, and the teacher's log-probability less the student's."""
+        """Per token: its text, and the teacher's log-probability minus the student's."""
         if self.credit.teacher_logprobs is None:
             return []
         gaps = (self.credit.teacher_logprobs - self.turn.logprobs).tolist()
@@ -42,8 +44,7 @@ class Cell:
     @property
     def hint(self) -> str:
         """The action that SMRC-SD's teacher was pointed to."""
-        found = re.search("(?:next action|any one of these):\n(.*)", self.credit.privileged)
-        return found[1] if found else ""
+        return self.credit.hint
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Lane:
 
     @property
     def gist(self) -> str:
-        """What the teacher was told, less the lines in brackets that frame it."""
+        """What the teacher was told, without the lines in brackets that frame it."""
         return re.sub(r"(?m)^\[.*\]$", "", self.told).strip()
 
     @property
@@ -128,7 +129,7 @@ def _lanes(column: Column, tokenizer: Any) -> list[Lane]:
         Lane(
             column,
             [Cell(turn, column.credits[turn], tokenizer) for turn in episode.turns],
-            _graph(episode, column) if column.method == "graphopd" else None,
+            _graph(episode, column) if column.kind == "graphopd" else None,
             top,
         )
         for episode in column.batch
@@ -136,9 +137,13 @@ def _lanes(column: Column, tokenizer: Any) -> list[Lane]:
 
 
 def _graph(episode: Episode, column: Column) -> list[Arc] | None:
-    """None if it does not give the column's structural credit: the script's rules were edited."""
+    """None if it does not give the column's graph credit: the script's rules were edited."""
     settings, turns = column.settings, episode.turns
-    footprints = graphopd.footprints_of(episode, settings.env)
+    if not hasattr(settings, "damping"):
+        return None
+    # An own environment's file is run only if the report has needed it for something else.
+    loaded = settings.env in envs.BUILT_IN or env_loading._place(settings.env) in env_loading._latest
+    footprints = graphopd.footprints_of(episode, settings.env if loaded else "")
     edges = graphopd.build_graph(footprints, settings)
     structure = graphopd.stationary_distribution(len(turns), edges, settings.damping)
     if not np.allclose(structure, [column.credits[turn].importance for turn in turns]):

@@ -23,7 +23,7 @@ import estimate
 import loading
 import memory
 from common import Policy, Turn, turns_of
-from env_loading import make_env
+from env_loading import _family, make_env
 from envs import Env
 from experiment import evaluation_subset, play_once, reseed
 from lab._lessons import Lessons
@@ -176,7 +176,7 @@ def _from_nothing(source: Demonstrator | Lessons, settings: Settings, steps: int
 
     env, seed = settings.env, settings.seed
     stream = shuffled(source.examples(random.Random(seed)), random.Random(seed))
-    if isinstance(source, Lessons) and env == "alfworld":
+    if isinstance(source, Lessons) and _family(env) == "alfworld":
         # The tokenizer must spell every room, and learns nothing of how to play there.
         everywhere = source.examples(random.Random(seed), source.env.tasks("train"))
         sample = list(islice(everywhere, min(30_000, 100 * steps)))

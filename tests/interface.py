@@ -19,7 +19,7 @@ def names_in(root):
 def _from_private_modules(body, root):
     """A name that has moved into one stays public where it is imported."""
     for node in body:
-        if isinstance(node, ast.ImportFrom) and "._" in node.module:
+        if isinstance(node, ast.ImportFrom) and "._" in f".{node.module}":
             path = root / f"{node.module.replace('.', '/')}.py"
             source = ast.parse(path.read_bytes() if path.exists() else "")  # or a library's
             imported = {alias.name for alias in node.names}

@@ -22,9 +22,10 @@ from settings import flag, parse_settings
 from tests.helpers import ROOT, SCRIPTS, read_log
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SOURCES = [path for path in ROOT.glob("*.py") if not path.stem.startswith(("test_", "conftest"))]
+SOURCES = [path for path in ROOT.glob("*.py") if not path.stem.startswith("test_")]
 TOOLS = [*ROOT.glob("lab/*.py"), *ROOT.glob("benchmarks/*.py")]
-GUARDS = list(ROOT.glob("_guards/*.py"))
+GUARDS = list(ROOT.glob("_*/*.py"))
+RECIPES = list(ROOT.glob("recipes/[!_]*.py"))
 WORLDS = list(ROOT.glob("worlds/**/*.py"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -3,6 +3,7 @@
 import hashlib
 import random
 from dataclasses import dataclass
+from functools import cache
 
 from worlds.alfworld.games import Game, digest
 from worlds.alfworld.room import TASK_TYPES
@@ -52,6 +53,11 @@ class _Layout:
 
 def generate_split(split: str) -> list[Game]:
     """Distinct games, the same on every call. Types alternate, so any first n are balanced."""
+    return list(_generate(split))
+
+
+@cache
+def _generate(split: str) -> list[Game]:
     rng = random.Random(split)
     layouts: dict[_Layout, None] = {}
     while len(layouts) < SPLIT_SIZES[split]:

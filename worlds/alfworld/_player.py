@@ -7,8 +7,10 @@ the observations in the prompt.
 import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
-from envs import Task
+if TYPE_CHECKING:
+    from envs import Task
 
 APPLIANCES = {"cool": "fridge", "heat": "microwave", "clean": "sinkbasin"}
 _TREAT = "(?:clean|heat|cool)"
@@ -22,7 +24,7 @@ _RANK = {kind: rank for rank, kind in enumerate(_LIKELIEST_FIRST.split())}
 
 
 def decide(
-    task: Task, recent: Sequence[str], offered: Sequence[str], told: Sequence[str] = ()
+    task: "Task", recent: Sequence[str], offered: Sequence[str], told: Sequence[str] = ()
 ) -> tuple[str, str]:
     """A thought and an action. `told` holds the actions of a privileged path or peer."""
     thought, action = handle(task, recent, offered, lambda _: APPLIANCES[task.type])
@@ -47,7 +49,10 @@ def decide(
 
 
 def handle(
-    task: Task, recent: Sequence[str], offered: Sequence[str], appliance: Callable[[list[str]], str]
+    task: "Task",
+    recent: Sequence[str],
+    offered: Sequence[str],
+    appliance: Callable[[list[str]], str],
 ) -> tuple[str, str]:
     """All but the search, for which the action is empty. `appliance` picks one of the room's."""
     named = re.search(r" (?:a|some|two|at|the) (?:clean |hot |cool )?(\w+) .* (\w+)\.", task.text)

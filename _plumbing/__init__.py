@@ -1,0 +1,1 @@
+"""What the backbone and a run need, and a reader of a method need not open."""

@@ -1,0 +1,78 @@
+"""GRPO with DAPO's dynamic sampling: drop the groups that tie, and draw other tasks for them.
+
+Yu et al., arXiv 2503.14476. Only this one of the paper's four changes is here.
+
+A group whose episodes all earn the same reward has no advantage, and only dilutes the batch. So
+the batch is filled up with fresh groups. The logged training success is that of the kept groups.
+
+    python -m recipes.dapo --env alfworld
+
+The departures listed in grpo.py hold here too.
+"""
+
+from dataclasses import dataclass, replace
+
+import common
+import experiment
+from common import Credits, Episode, Score
+from experiment import State
+from settings import Settings as SharedSettings
+
+
+@dataclass(frozen=True)
+class Settings(SharedSettings):
+    """Train an agent with GRPO, on groups that do not tie."""
+
+    draws: int = 4  # the most times that an update draws tasks; groups that still tie then stay
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_within(1, 100, "draws")
+
+
+def untied_batch(run: experiment.Run, update: int, settings: Settings) -> list[Episode]:
+    kept: list[list[Episode]] = []
+    size, wanted = settings.group_size, settings.tasks_per_update
+    for draw in range(1, settings.draws + 1):
+        tasks = run.tasks((update - 1) * settings.draws + draw)[: wanted - len(kept)]
+        played = common.roll_out(run.policy, run.env, tasks, settings)
+        for group in (played[start : start + size] for start in range(0, len(played), size)):
+            if len({episode.reward for episode in group}) > 1 or draw == settings.draws:
+                kept.append(group)
+        if len(kept) == wanted:
+            break
+    return [replace(episode, group=n) for n, group in enumerate(kept) for episode in group]
+
+
+def credit(
+    batch: list[Episode], score: Score, settings: Settings, state: State
+) -> tuple[Credits, State]:
+    """Once per update: GRPO's advantages."""
+    advantages = common.group_advantages(batch, settings)
+    return {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}, state
+
+
+def main(settings: Settings) -> None:
+    run = experiment.Run(settings, __file__)
+    policy, state = run.policy, run.state
+    for update in run.remaining_updates():
+        policy.warm_up(update)
+        batch = untied_batch(run, update, settings)
+        run.lap("rollout")
+        credits, state = credit(batch, policy.score, settings, state)
+        run.check(batch, credits, state)
+        idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
+        for minibatch in common.minibatches(batch, settings, idle):
+            for micro in minibatch.micro_batches:
+                student = policy.forward(micro.turns)
+                loss, metrics = common.grpo_loss(student, micro, credits, settings)
+                loss.backward()
+                run.log_loss(metrics)
+            run.log_step(policy.step())
+        run.log_update(batch, credits)
+        run.evaluate_and_save(state)
+    run.finish()
+
+
+if __name__ == "__main__":
+    experiment.launch(main, Settings)

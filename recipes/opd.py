@@ -1,0 +1,141 @@
+"""Plain on-policy distillation: a second, frozen model scores the student's own replies.
+
+The sampled form follows thinking-machines-lab/tinker-cookbook. The full form is GKD (Agarwal et
+al., arXiv 2306.13649), as huggingface/trl computes it.
+
+The student plays, and a stronger teacher reads the very same prompts. Each sampled token's
+advantage is its gap: the teacher's log-probability minus the student's. So every token teaches
+something, and neither rewards nor groups are needed.
+
+    python -m recipes.opd --env alfworld --teacher-model runs/teacher/model
+
+Departures from that code:
+1. The sampled form goes through GRPO's clipped loss, with several optimiser steps an update.
+2. GKD learns from the student's samples only, and at the sampling temperature.
+The departures listed in grpo.py hold here too.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import common
+import experiment
+import memory
+from common import Credit, Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores
+from experiment import State, Tools
+from settings import Settings as SharedSettings
+
+
+@dataclass(frozen=True)
+class Settings(SharedSettings):
+    """Distil a teacher model into an agent, on the agent's own episodes."""
+
+    teacher_model: str = ""  # a chat model with the student's tokenizer, on the hub or in a folder
+    distill_coef: float = 1.0  # the weight of the teacher's term
+    discount: float = 0.0  # a token also gets its reply's later gaps, discounted by this
+    rewards: bool = False  # add GRPO's advantage
+    gkd: bool = False  # match the teacher's whole distribution, in a loss, in place of the gaps
+    beta: float = 0.5  # GKD's mixture: 0 is KL(teacher || student), and 1 is KL(student || teacher)
+    kl_coef: float = 0.0  # weight of the KL from the starting model, which the teacher replaces
+    entropy_coef: float = 0.0  # weight of the entropy bonus
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_within(0, 1, "discount", "beta")
+        self.require_within(0, math.inf, "distill_coef")
+        if self.gkd:
+            self.require_defaults("with --gkd", "discount")
+        else:
+            self.require_defaults("without --gkd", "beta")
+
+    @property
+    def needs_groups(self) -> bool:
+        return self.rewards
+
+
+def discounted(gaps: Tensor, discount: float) -> Tensor:
+    """Each token's gap, plus the discounted gaps of the tokens after it."""
+    sums = gaps.clone()
+    for token in reversed(range(len(gaps) - 1)) if discount else ():
+        sums[token] += discount * sums[token + 1]
+    return sums
+
+
+def credit(
+    batch: list[Episode], score: Score, settings: Settings, state: State, tools: Tools
+) -> tuple[Credits, State]:
+    """Once per update: the teacher's gaps and, with --rewards, GRPO's advantage."""
+    turns, credits = common.turns_of(batch), {}
+    base = common.group_advantages(batch, settings) if settings.rewards else {}
+    weight = 0.0 if settings.gkd else settings.distill_coef
+    for turn, teacher in zip(turns, tools.teacher.score(turns), strict=True):
+        gaps = teacher - turn.logprobs
+        credits[turn] = Credit(
+            base.get(turn, 0.0) + weight * discounted(gaps, settings.discount),
+            importance=gaps.sum().abs().item(),
+            diagnostics={"gap": gaps.mean().item()},
+            teacher_logprobs=teacher,
+        )
+    return credits, state
+
+
+def mixture_divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """[N] values of GKD's divergence, from [N, V] log-probabilities."""
+
+    def kl(p: Tensor, q: Tensor) -> Tensor:
+        return (p.exp() * (p - q)).sum(dim=-1)
+
+    if beta in (0, 1):  # the formula itself would give 0
+        return kl(student, teacher) if beta else kl(teacher, student)
+    mixture = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
+    return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
+
+
+def extra_loss(
+    student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy, settings: Settings
+) -> tuple[Tensor, Metrics]:
+    """This micro-batch's share of GKD's token mean."""
+    with torch.no_grad():
+        target = teacher.forward(micro.turns)
+
+    def divergence(rows: slice) -> Tensor:
+        ours, theirs = student.distribution(rows), target.distribution(rows)
+        size = min(ours.shape[-1], theirs.shape[-1])  # models of one family may pad it unequally
+        return mixture_divergence(ours[:, :size], theirs[:, :size], settings.beta)
+
+    each = memory.in_chunks(divergence, len(student.logprobs), teacher.vocabulary)
+    loss = each.sum() / micro.token_count
+    return settings.distill_coef * loss, {"distill/loss": loss.item()}
+
+
+def main(settings: Settings) -> None:
+    settings.require("teacher_model", bool(settings.teacher_model), "a chat model or its folder")
+    run = experiment.Run(settings, __file__, {"credit/gap": "teacher minus student, per token"})
+    policy, state, teacher = run.policy, run.state, run.tools.teacher
+    for update in run.remaining_updates():
+        policy.warm_up(update)
+        batch = common.roll_out(policy, run.env, run.tasks(update), settings)
+        run.lap("rollout")
+        credits, state = credit(batch, policy.score, settings, state, run.tools)
+        run.check(batch, credits, state)
+        idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
+        for minibatch in common.minibatches(batch, settings, idle):
+            for micro in minibatch.micro_batches:
+                student = policy.forward(micro.turns)
+                loss, metrics = common.grpo_loss(student, micro, credits, settings)
+                if settings.gkd:
+                    extra, extra_metrics = extra_loss(student, micro, credits, teacher, settings)
+                    loss, metrics = loss + extra, metrics | extra_metrics
+                loss.backward()
+                run.log_loss(metrics)
+            run.log_step(policy.step())
+        run.log_update(batch, credits)
+        run.evaluate_and_save(state)
+    run.finish()
+
+
+if __name__ == "__main__":
+    experiment.launch(main, Settings)

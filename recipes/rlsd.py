@@ -1,0 +1,86 @@
+"""RLSD: a teacher with skill notes shifts GRPO's credit among a turn's tokens.
+
+arXiv 2604.03128, as the ZJU-REAL/SDAR code implements it. We found no code by its authors.
+
+The reward decides whether a turn becomes more or less likely, and the teacher only by how much:
+a token gets a little more of the advantage where the teacher leans the same way. There is no extra
+loss, so a group that ties teaches nothing. The effect fades, and after `decay_updates` it is gone.
+
+    python -m recipes.rlsd --env alfworld
+
+The departures listed in grpo.py hold here too, and those of sdar.py on the skills.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import common
+import experiment
+from common import Credit, Credits, Episode, Score
+from experiment import State
+from settings import Settings as SharedSettings
+
+
+@dataclass(frozen=True)
+class Settings(SharedSettings):
+    """Train an agent with RLSD."""
+
+    lambda0: float = 0.5  # λ₀, the teacher's influence at the start
+    decay_updates: int = 100  # the updates over which it fades
+    eps_w: float = 0.2  # a token's weight stays within 1 ± this
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_within(0, 1, "lambda0", "eps_w")
+        self.require("decay_updates", self.decay_updates > 0, "above 0")
+
+
+def credit(
+    batch: list[Episode], score: Score, settings: Settings, state: State
+) -> tuple[Credits, State]:
+    """Once per update: A · (1 - λ + λ · w) for each token, with w = exp(sign(A) · gap), clipped."""
+    update = state.get("update", 0) + 1
+    strength = settings.lambda0 * max(1 - update / settings.decay_updates, 0)  # λ
+    advantages = common.group_advantages(batch, settings)
+    credits = {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}
+    # Where A or λ is 0, the teacher's pass would change nothing.
+    skills = {turn: e.skills for e in batch for turn in e.turns if strength and advantages[turn]}
+    for turn, teacher in zip(skills, score(list(skills), list(skills.values())), strict=True):
+        advantage, gap = advantages[turn], teacher - turn.logprobs
+        weights = (float(np.sign(advantage)) * gap).exp()
+        weights = weights.clamp(1 - settings.eps_w, 1 + settings.eps_w)
+        credits[turn] = Credit(
+            advantage * (1 - strength + strength * weights),
+            importance=abs(advantage),
+            diagnostics={"gap": gap.mean().item(), "lambda": strength},
+            privileged=skills[turn],
+            teacher_logprobs=teacher,
+        )
+    return credits, {"update": update}
+
+
+def main(settings: Settings) -> None:
+    run = experiment.Run(settings, __file__)
+    policy, state = run.policy, run.state
+    for update in run.remaining_updates():
+        policy.warm_up(update)
+        batch = common.roll_out(policy, run.env, run.tasks(update), settings)
+        run.lap("rollout")
+        credits, state = credit(batch, policy.score, settings, state)
+        run.check(batch, credits, state)
+        idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
+        for minibatch in common.minibatches(batch, settings, idle):
+            for micro in minibatch.micro_batches:
+                student = policy.forward(micro.turns)
+                loss, metrics = common.grpo_loss(student, micro, credits, settings)
+                loss.backward()
+                run.log_loss(metrics)
+            run.log_step(policy.step())
+        run.log_update(batch, credits)
+        run.evaluate_and_save(state)
+    run.finish()
+
+
+if __name__ == "__main__":
+    experiment.launch(main, Settings)

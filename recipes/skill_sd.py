@@ -1,0 +1,94 @@
+"""Skill-SD: GRPO plus a reverse KL to a teacher with skill notes, on every turn.
+
+arXiv 2604.10674, as the ZJU-REAL/SDAR code implements it.
+
+The teacher is the same model, with advice for the task's type in front of its prompt. A small loss
+moves each sampled token's probability towards the teacher's, up or down. That is SMRC-SD's loss
+without its routing.
+
+    python -m recipes.skill_sd --env alfworld
+
+The authors' own code also rewrites the skills from past episodes. Here they are fixed.
+The departures listed in grpo.py hold here too, and those of sdar.py on the skills.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+
+import common
+import experiment
+from common import Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores
+from experiment import State
+from settings import Settings as SharedSettings
+
+
+@dataclass(frozen=True)
+class Settings(SharedSettings):
+    """Train an agent with Skill-SD."""
+
+    distill_coef: float = 0.001  # the weight of the distillation term
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_within(0, math.inf, "distill_coef")
+
+
+def credit(
+    batch: list[Episode], score: Score, settings: Settings, state: State
+) -> tuple[Credits, State]:
+    """Once per update: GRPO's advantages, and the teacher's log-probabilities of every turn."""
+    advantages = common.group_advantages(batch, settings)
+    credits = {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}
+    skills = {turn: episode.skills for episode in batch for turn in episode.turns}
+    for turn, teacher in zip(skills, score(list(skills), list(skills.values())), strict=True):
+        credits[turn].privileged, credits[turn].teacher_logprobs = skills[turn], teacher
+        credits[turn].diagnostics["gap"] = (teacher - turn.logprobs).mean().item()
+    return credits, state
+
+
+def extra_loss(
+    student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy, settings: Settings
+) -> tuple[Tensor, Metrics]:
+    """This micro-batch's share of mean(ratio · k3). The ratio is not detached, which makes the
+    derivative -ratio · gap: the policy gradient of KL(student || teacher)."""
+    new = student.logprobs  # [N]
+    old = torch.cat([turn.logprobs for turn in micro.turns]).to(new)
+    targets = [credits[turn].teacher_logprobs for turn in micro.turns]
+    gap = torch.cat(cast(list[Tensor], targets)).to(new) - new
+    k3 = gap.clamp(max=20).exp() - 1 - gap
+    loss = ((new - old).clamp(max=10).exp() * k3).sum() / micro.token_count
+    return settings.distill_coef * loss, {"distill/loss": loss.item()}
+
+
+def main(settings: Settings) -> None:
+    run = experiment.Run(settings, __file__, experiment.GRAD_RATIO)
+    policy, state = run.policy, run.state
+    for update in run.remaining_updates():
+        policy.warm_up(update)
+        batch = common.roll_out(policy, run.env, run.tasks(update), settings)
+        run.lap("rollout")
+        credits, state = credit(batch, policy.score, settings, state)
+        run.check(batch, credits, state)
+        idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
+        for minibatch in common.minibatches(batch, settings, idle):
+            for micro in minibatch.micro_batches:
+                student = policy.forward(micro.turns)
+                loss, metrics = common.grpo_loss(student, micro, credits, settings)
+                if settings.distill_coef:
+                    extra, extra_metrics = extra_loss(student, micro, credits, policy, settings)
+                    run.compare_gradients(loss, extra, micro)
+                    loss, metrics = loss + extra, metrics | extra_metrics
+                loss.backward()
+                run.log_loss(metrics)
+            run.log_step(policy.step())
+        run.log_update(batch, credits)
+        run.evaluate_and_save(state)
+    run.finish()
+
+
+if __name__ == "__main__":
+    experiment.launch(main, Settings)
