@@ -142,8 +142,9 @@ def _graph(episode: Episode, column: Column) -> list[Arc] | None:
     if not hasattr(settings, "damping"):
         return None
     # An own environment's file is run only if the report has needed it for something else.
-    loaded = settings.env in envs.BUILT_IN or env_loading._place(settings.env) in env_loading._latest
-    footprints = graphopd.footprints_of(episode, settings.env if loaded else "")
+    env = settings.env
+    loaded = env in envs.BUILT_IN or env_loading._place(env) in env_loading._latest
+    footprints = graphopd.footprints_of(episode, env if loaded else "")
     edges = graphopd.build_graph(footprints, settings)
     structure = graphopd.stationary_distribution(len(turns), edges, settings.damping)
     if not np.allclose(structure, [column.credits[turn].importance for turn in turns]):

@@ -15,11 +15,14 @@ from dataclasses import fields
 import pytest
 
 import common
+import graphopd
 import grpo
 from lab import _check, _teacher, evaluate
 from lab.__main__ import main as lab
+from lab.scripts import load_script
+from recipes import dapo, opd, rlsd, skill_sd, vine
 from settings import flag, parse_settings
-from tests.helpers import ROOT, SCRIPTS, read_log
+from tests.helpers import ROOT, SCRIPTS, distance, make_episode, make_turn, read_log, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = [path for path in ROOT.glob("*.py") if not path.stem.startswith("test_")]
@@ -57,6 +60,7 @@ def test_links_lead_somewhere(page):
 @each_page
 def test_flags_exist(page):
     classes = [evaluate.Evaluation, _teacher.Check, _check.Check, *(x.Settings for x in SCRIPTS)]
+    classes += [x.Settings for x in (dapo, opd, rlsd, skill_sd, vine)]
     names = {field.name for cls in classes for field in fields(cls)}
     for path in TOOLS:  # tyro makes flags of a command's parameters
         for node in ast.parse(read(path)).body:
@@ -92,7 +96,12 @@ def test_functions_and_files_exist(page):
         names = re.findall(r"\| `(\w+)` \|", text.split("## The equations")[1].split("\n## ")[0])
         assert len(names) > 5 and set(names) <= set(dir(importlib.import_module(page.stem)))
     words = set(
-        re.findall(r"\w+", "".join([*map(read, SOURCES + TOOLS + WORLDS), *blocks(page, "python")]))
+        re.findall(
+            r"\w+",
+            "".join(
+                [*map(read, SOURCES + GUARDS + RECIPES + TOOLS + WORLDS), *blocks(page, "python")]
+            ),
+        )
     )
     assert set(re.findall(r"`([a-z]+(?:_[a-z]+)+)[`(]", text)) <= words
 
@@ -126,6 +135,34 @@ def test_the_tutorial_at_tiny_sizes(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert re.search(r"\| novelty .*\| (within noise|one seed)", printed)
     assert "The arms have equal settings.\n" in printed
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_the_tutorials_later_rules_learn_otherwise_than_grpo(number, tmp_path):
+    page = ROOT / "docs" / "tutorial.md"
+    text = read(ROOT / "grpo.py").replace(
+        inspect.getsource(grpo.credit), blocks(page, "python")[number]
+    )
+    call = re.search(r"change the call to `(.*?)`", read(page))[1]
+    text = text.replace(call.replace(", run.tools", ""), call) if number == 2 else text
+    (tmp_path / "rule.py").write_text(text, encoding="utf-8")
+    chosen = {"env": "searchqa", "max_new_tokens": 16, "group_size": 12}
+    weights = train(load_script(str(tmp_path / "rule.py")), run := tmp_path / "run", **chosen)
+    assert distance(weights, train(grpo, tmp_path / "grpo", **chosen)) > 0
+    lab(["report", str(run), "--update", "1", "--scripts", str(run / "script.py")])
+    assert 'data-method="script"' in read(run / "report.html")
+
+
+def test_the_known_tea_has_a_graph(tmp_path):
+    (tmp_path / "tea.py").write_text(
+        "\n".join(blocks(ROOT / "docs" / "your-environment.md", "python"))
+    )
+    turns = [make_turn(action=action) for action in ("add mint", "add sage", "add dill", "serve")]
+    settings = parse_settings(graphopd.Settings, ["--env", f"{tmp_path / 'tea.py'}:KnownTea"])
+    credit = graphopd.structural_credit(
+        make_episode(turns, task="Brew mint and dill tea."), settings
+    )
+    assert credit.argmin() == 1 and settings.max_turns == 6
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -163,7 +200,7 @@ def test_imports_point_down_the_table_of_layers():
     rows = [re.findall(r"`(\w+)", row) for row in table.splitlines()[2:]]
     scripts = {script.__name__ for script in SCRIPTS}
     layer = {name: depth for depth, row in enumerate(rows) for name in row or scripts}
-    for path in SOURCES + GUARDS + TOOLS + WORLDS:
+    for path in SOURCES + GUARDS + RECIPES + TOOLS + WORLDS:
         own, nodes = (
             path.relative_to(ROOT).parts[0].split(".")[0],
             [*ast.walk(ast.parse(read(path)))],
@@ -171,6 +208,7 @@ def test_imports_point_down_the_table_of_layers():
         names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
         names += [x.name for node in nodes if isinstance(node, ast.Import) for x in node.names]
         imported = {name.split(".")[0] for name in names}
+        imported -= {"envs"} if path.name in ("env.py", "_player.py") else set()
         assert all(layer[name] >= layer[own] for name in imported & set(layer)), path
         assert not (own in scripts and imported & scripts), path
         assert not (own == "worlds" and "torch" in imported), path

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,7 @@ class Row:
         return InputError(f"{self.where}: {reason}. Mend that row or remove it.")
 
 
+@lru_cache(maxsize=1024)  # every row asks for the same few names
 def fold(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
