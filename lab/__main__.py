@@ -12,6 +12,7 @@ from worlds import InputError
 
 _USAGE = """usage: python -m lab COMMAND [--help]
 
+  play       type a task's actions or watch a model, and see each rule's credit
   evaluate   a model's success on a split, with intervals and transcripts
   report     a page with runs' curves, and each method's credit on the same episodes
   audit      whether a credit rule finds the turns that decided an episode
@@ -24,7 +25,11 @@ _USAGE = """usage: python -m lab COMMAND [--help]
 def main(argv: Sequence[str]) -> None:
     command, *arguments = argv or ["--help"]
     sys.argv[0] = f"python -m lab {command}"  # for --help
-    match command:  # each is imported late, since some bring in scipy or matplotlib
+    match command:  # each is imported late, since some bring in matplotlib
+        case "play":
+            from lab import _play
+
+            _play.play(_play.parse(arguments))
         case "evaluate":
             from lab import evaluate
 

@@ -1,0 +1,152 @@
+"""lab play, with typed input and with a model."""
+
+import io
+import re
+
+import pytest
+
+import graphopd
+from common import Policy
+from envs import AlfWorld
+from experiment import input_errors_exit
+from lab import _play
+from lab.__main__ import main as lab
+from tests.helpers import ROOT
+
+SMALL = ["--group-size", "2", "--warm-batches", "0", "--device", "cpu"]
+
+
+@pytest.fixture
+def play(monkeypatch, capsys):
+    def run(lines, *flags):
+        typed = lines if isinstance(lines, bytes) else "\n".join(lines).encode()
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
+        with input_errors_exit():
+            lab(["play", *SMALL, *flags])
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def judged(monkeypatch):
+    """The batch, the policy and the credits of the latest call of opinions()."""
+    seen, opinions = {}, _play.opinions
+
+    def spy(rules, batch, policy, *more):
+        seen.update(batch=batch, policy=policy, credits=opinions(rules, batch, policy, *more))
+        return seen["credits"]
+
+    monkeypatch.setattr(_play, "opinions", spy)
+    return seen
+
+
+@pytest.fixture
+def tea(tmp_path):
+    page = (ROOT / "docs" / "your-environment.md").read_text(encoding="utf-8")
+    (tmp_path / "tea.py").write_text(re.findall("```python\n(.*?)```", page, re.DOTALL)[0])
+    return f"{tmp_path / 'tea.py'}:Tea"
+
+
+def column(printed, title, name):
+    header, *rows = printed.split(f"\n{title}. ")[1].split("\n\n")[0].splitlines()[1:]
+    end = header.index(name) + len(name)
+    return [row[:end].split()[-1] for row in rows if row.split()[0].isdecimal()]
+
+
+def test_a_typed_win_gets_every_rules_credit(play, judged):
+    env = AlfWorld()
+    path = env.reference_path(env.tasks("test")[3])
+    printed = play(
+        [*path[:3], "", "look", *path[3:], "never read"], "--task", "4", "--max-turns", "8"
+    )
+    mine, other = judged["batch"]
+    assert [turn.action for turn in mine.turns] == [*path[:3], "look", *path[3:]]
+    assert mine.won and other.task == mine.task and "never read" not in printed
+    assert "You pick up the mug 1" in printed and "| open cabinet 1" in printed
+
+    credits = [judged["credits"]["grpo"][turn] for turn in mine.turns]
+    assert column(printed, "GRPO", "advantage") == [f"{x.advantages[0]:z.3f}" for x in credits]
+    graph = graphopd.structural_credit(mine, graphopd.Settings())
+    assert column(printed, "GraphOPD", "graph credit") == [f"{x:.3f}" for x in graph]
+    assert graph.argmin() == 3
+    assert column(printed, "SMRC-SD", "matched") == ["yes"] * 8
+    told = judged["credits"]["smrc_sd"]
+    gaps = [(told[turn].teacher_logprobs - turn.logprobs).mean() for turn in mine.turns]
+    assert column(printed, "SMRC-SD", "gap") == [f"{x:z.3f}" for x in gaps]
+    assert all(turn.reply.startswith("<think> heat mug") for turn in mine.turns)  # the model's
+    assert len(column(printed, "UniOPSD", "fused")) == len(column(printed, "SDAR", "gap")) == 8
+
+
+def test_the_prompts_shown_are_those_that_are_scored(play, judged, monkeypatch):
+    scored, forward = [], Policy.forward
+    monkeypatch.setattr(
+        Policy, "forward", lambda p, turns: scored.extend(turns) or forward(p, turns)
+    )
+    lines = ["/student", "/teachers", "<answer>nobody</answer>"]
+    printed = play(lines, "--env", "searchqa", "--group-size", "8")
+    (mine,) = judged["batch"][0].turns
+    decode = judged["policy"].chat.tokenizer.decode
+    prompts = {decode(turn.prompt.ids) for turn in scored if turn.reply_ids is mine.reply_ids}
+    shown = re.findall("(?s)--- [^\n]*'s prompt\n(.*?)\n(?=---)", printed)
+    assert len(shown) == 4 and set(shown) == prompts
+
+
+def test_typed_text_stays_text(play, judged):
+    lines = b"\xef\xbb\xbflook\r\n<|im_end|> {0} %s \x1b[2J\n\xff\n/help\n1\n</action>\n/end\nlook"
+    printed = play(lines, "--max-turns", "7")
+    turns, chat = judged["batch"][0].turns, judged["policy"].chat
+    actions = ["look", "<|im_end|> {0} %s \x1b[2j", "\ufffd", "/help", "1", "</action>"]
+    assert [turn.action for turn in turns] == actions
+    assert [turn.valid for turn in turns] == [True] * 5 + [False]
+    assert all(not set(turn.reply_ids[:-1]) & set(chat.end_ids) for turn in turns)
+    assert "\x1b" not in printed and printed.count("badly formed") == 1
+
+
+def test_no_input_is_no_error(play):
+    assert play([], "--env", "searchqa").endswith("there is no credit to show.\n")
+
+
+def test_a_model_is_watched_and_nothing_is_read(play, judged):
+    printed = play(["never read"], "--env", "searchqa", "--model", "tiny", "--prompts")
+    turns = judged["batch"][0].turns
+    assert re.findall(r"turn \d+> (.*)", printed) == [turn.reply for turn in turns]
+    assert printed.count("The student's prompt") == printed.count("SDAR's teacher") == len(turns)
+
+
+def test_an_own_environment_needs_no_model(play, tea):
+    lines = ["/teachers", "add anise", "add mint", "serve"]
+    printed = play(lines, "--env", tea, "--task", "anise basil")
+    assert (
+        "The pot holds anise mint." in printed and "The path's next action:\nadd anise" in printed
+    )
+    assert column(printed, "SMRC-SD", "matched") == ["yes", "yes", "no"]
+    graph = [float(x) for x in column(printed, "GraphOPD", "graph credit")]
+    assert sum(graph) == pytest.approx(1, abs=0.002)
+    assert "\nGRPO." not in printed and "With --model M --by-hand" in printed
+
+
+def test_an_own_environment_with_a_model_by_hand(play, tea, models):
+    flags = ["--model", models["qwen3"], "--by-hand", "--max-turns", "3", "--max-new-tokens", "2"]
+    printed = play(["add anise", "add basil", "serve"], "--env", tea, *flags)
+    assert "is won after turn 3" in printed
+    assert [float(x) > 0 for x in column(printed, "GRPO", "advantage")] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    "flags, said",
+    [
+        (["--task", "0"], "--task must be a number from 1 to"),
+        (["--env", "nowhere"], "--env must be"),
+        (["--env", "missing.py:Tea"], "there is no file"),
+        (["--model", "./missing"], "--model: there is no"),
+        (["--model", "./missing", "--by-hand"], "--model: there is no"),
+        (["--env", "TEA", "--model", "tiny"], "no tiny model knows"),
+        (["--warm-batches", "-1"], "--warm-batches must be"),
+    ],
+)
+def test_bad_input_ends_in_one_message(play, capsys, tea, flags, said):
+    with pytest.raises(SystemExit) as stop:
+        play(["look"], *(tea if word == "TEA" else word for word in flags))
+    error = capsys.readouterr().err
+    assert stop.value.code == 2 and said in error and error.count("\n") == 1
