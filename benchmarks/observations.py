@@ -12,7 +12,6 @@ from statistics import fmean, median
 
 import numpy as np
 import tyro
-from scipy.stats import mannwhitneyu
 
 from lab.intervals import over_seeds
 from runfolder import RunFolder
@@ -33,7 +32,13 @@ def diagnostic(run: RunFolder, name: str, won: bool | None = None, **where: floa
 
 def chance_lost_is_larger(run: RunFolder) -> float:
     lost, won = (diagnostic(run, "divergence", won) for won in (False, True))
-    return mannwhitneyu(lost, won).statistic / len(lost) / len(won)
+    return _chance_of_larger(lost, won)
+
+
+def _chance_of_larger(these: list[float], those: list[float]) -> float:
+    """Mann and Whitney's U, as a share of all pairs. A tie counts as half."""
+    below, up_to = (np.searchsorted(np.sort(those), these, side) for side in ("left", "right"))
+    return float((below + up_to).mean() / 2 / len(those))
 
 
 def overlap(run: RunFolder) -> float:

@@ -1,11 +1,12 @@
 """95% intervals for results that vary with the seed and with the task."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
+import mpmath
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from console import wilson_interval
 
@@ -57,5 +58,13 @@ def bootstrap(values: ArrayLike, draws: int = 10_000) -> Estimate:
     return Estimate(float(x.mean()), low, high)
 
 
+@cache
 def _t(count: int) -> float:
-    return float(stats.t.ppf(0.975, count - 1))
+    """The t that Student's distribution, for `count` values, stays within 95% of the time."""
+    freedom = count - 1
+
+    def chance_within(t: float) -> float:
+        return mpmath.betainc(0.5, freedom / 2, 0, t**2 / (freedom + t**2), regularized=True)
+
+    # The normal distribution's 1.96 lies below every root, and from below the search cannot stray.
+    return float(mpmath.findroot(lambda t: chance_within(t) - 0.95, (1.9, 1.95)))
