@@ -1,0 +1,1 @@
+"""Further methods and examples, each written as a user would write it."""

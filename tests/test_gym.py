@@ -1,0 +1,213 @@
+"""The adapter for Gymnasium and GEM. A stand-in for GEM runs where that package is missing."""
+
+import copy
+import importlib
+import random
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import experiment
+import grpo
+from env_loading import Checked
+from recipes.gym import Gym, _show
+from tests.helpers import FLAGS, ROOT, read_log
+from worlds import InputError
+
+LAKE = "FrozenLake-v1(is_slippery=False)"
+
+
+@pytest.fixture
+def gymnasium():
+    return pytest.importorskip("gymnasium", reason="needs the gymnasium package")
+
+
+class Dice:
+    """Like GEM's games: it seeds the global generators, and says its rules only once."""
+
+    def reset(self, seed):
+        random.seed(seed)
+        np.random.seed(seed)
+        return "Roll the dice.\n", {"suffix": "Your move."}
+
+    def step(self, action):
+        return f"{action} {random.random()} {np.random.random()}", 0, False, False, {}
+
+
+@pytest.fixture
+def dice(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gem", SimpleNamespace(make=lambda name: Dice()))
+    return Gym("gem:dice")
+
+
+def play(env, actions, task=0):
+    world = copy.copy(env)
+    return [world.reset(env.tasks("test")[task]), *map(world.step, actions)]
+
+
+def test_splits_share_no_seed():
+    splits = [{task.id for task in Gym(LAKE).tasks(x)} for x in ("train", "validation", "test")]
+    assert len(set().union(*splits)) == sum(map(len, splits)) == 10_000
+    with pytest.raises(InputError, match="not valid_seen"):
+        Gym(LAKE).tasks("valid_seen")
+
+
+def test_episodes_neither_feel_nor_move_the_global_generators(dice):
+    alone = play(dice, "aa")
+    assert alone[1] != alone[2] and alone != play(dice, "aa", task=1)
+    random.seed(7)
+    np.random.seed(7)
+    world = copy.copy(dice)
+    seen, drawn = [world.reset(dice.tasks("test")[0])], []
+    for action in "aa":
+        play(dice, "b", task=1)
+        drawn.append((random.random(), np.random.random()))
+        seen.append(world.step(action))
+    python, numpy = random.Random(7), np.random.RandomState(7)
+    assert seen == alone and drawn == [(python.random(), numpy.random()) for _ in "aa"]
+
+
+def test_the_rules_stand_once_in_every_prompt(dice):
+    seen = play(dice, "ab")
+    assert seen[0].text == "Roll the dice.\nYour move."
+    for history, now in [([], seen[0]), (seen[:2], seen[2]), (seen[1:2], seen[2]), ([], seen[2])]:
+        prompt = dice.describe(dice.tasks("test")[0], [(x.text, "a") for x in history], now)
+        assert prompt.count("Roll the dice.") == 1
+
+
+@pytest.mark.parametrize(
+    ("written", "sent"),
+    [("A b", r"\boxed{A b}"), (r"\boxed{A}", r"\boxed{A}"), ("<answer>A</answer>",) * 2],
+)
+def test_gem_gets_its_markup_once_and_with_capitals(dice, written, sent):
+    action, valid = dice.parse(f"<think></think><action> {written} </action>")
+    assert valid and play(dice, [action])[1].text.startswith(f"{sent} ")
+
+
+@pytest.mark.parametrize(
+    ("reward", "terminated", "truncated", "info", "won"),
+    [
+        (0.2, True, False, {}, True),  # the last of a game's small rewards
+        (0.0, True, False, {}, False),
+        (1.0, False, False, {}, False),
+        (1.0, False, True, {}, False),
+        (0.9, True, True, {}, False),  # GEM's partial credit when time is up
+        (1.0, True, True, {}, True),  # GEM's right answer to a question
+        (-1.0, True, False, {"is_success": True}, True),
+        (1.0, True, False, {"is_success": False}, False),
+    ],
+)
+def test_what_counts_as_a_win(reward, terminated, truncated, info, won):
+    assert Gym(LAKE).won(reward, terminated, truncated, info) is won
+
+
+@pytest.mark.parametrize("data", ["", "Lake(", "Lake(4)", "Lake(map_name=big)", "Lake(a=1) + 1"])
+def test_malformed_data_is_refused(data):
+    with pytest.raises(InputError, match="--data must be like"):
+        Gym(data)
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gem", None)
+    with pytest.raises(InputError, match=r"ModuleNotFoundError.*gem.*docs/gym\.md"):
+        play(Gym("gem:game:Sudoku-v0-easy"), [])
+
+
+def test_the_file_does_not_pass_for_openais_gym(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "recipes")
+    monkeypatch.delitem(sys.modules, "gym", raising=False)
+    with pytest.raises(ModuleNotFoundError, match="recipes.gym"):
+        importlib.import_module("gym")
+
+
+def test_the_lake_is_won_lost_or_cut_short(gymnasium):
+    seen = play(Gym(LAKE), "112122")
+    assert seen[0].text == "\n[red S]FFF\nFHFH\nFFFH\nHFFG"
+    assert seen[0].admissible == ("0", "1", "2", "3")
+    assert [(x.reward, x.won, x.done) for x in seen[-2:]] == [(0, False, False), (1, True, True)]
+    hole = play(Gym(LAKE), "12")[-1]
+    late = play(Gym("FrozenLake-v1(is_slippery=False, max_episode_steps=2)"), "00")[-1]
+    ends = [(x.won, x.done, x.state["terminated"], x.state["truncated"]) for x in (hole, late)]
+    assert ends == [(False, True, True, False), (False, True, False, True)]
+
+
+def test_an_unknown_action_is_not_played(gymnasium):
+    first, refused, moved = play(Gym(LAKE), ["jump", "2"])
+    assert refused.text == f"Nothing happens. {first.text}" and "S[red F]FF" in moved.text
+
+
+def test_taxis_colours_become_words(gymnasium):
+    name = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
+    texts = {play(Gym(name), [], task)[0].text for task in range(3)}
+    assert len(texts) == 3
+    for text in texts:
+        assert all(f"[{colour} " in text for colour in ("yellow", "blue", "magenta"))
+        assert "\x1b" not in text and text.count("[") == text.count("]")
+
+
+def test_a_gymnasium_game_of_text_gets_the_action_as_written(gymnasium, monkeypatch):
+    class Echo(gymnasium.Env):
+        action_space = observation_space = gymnasium.spaces.Text(9)
+
+        def reset(self, seed=None, options=None):
+            super().reset(seed=seed)
+            return "Speak", {}
+
+        def step(self, action):
+            return action, 1, True, False, {}
+
+    spec = gymnasium.envs.registration.EnvSpec("Echo-v0", Echo)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    first, last = play(Gym(spec.id), ["Hello"])
+    assert (first.text, first.admissible, last.text, last.won) == ("Speak", (), "Hello", True)
+
+
+def test_the_docs_class_names_its_actions_and_varies_its_map(gymnasium):
+    page, names = (ROOT / "docs" / "gym.md").read_text(encoding="utf-8"), {}
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    env = names["Lakes"]()
+    assert "(Down)" in play(env, ["down"])[1].text
+    assert len({play(env, [], task)[0].text for task in range(3)}) == 3
+    names["Lakes"].actions = ("left",)
+    with pytest.raises(InputError, match="must name all 4 actions"):
+        play(env, [])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("CartPole-v1", "neither text nor an ansi picture"),
+        ("Pendulum-v1", "needs Discrete or Text actions"),
+        ("FrozenPond-v1", "cannot make.*doesn't exist"),
+        ("FrozenLake-v1(icy=True)", "cannot make.*'icy'"),
+    ],
+)
+def test_what_cannot_be_played_is_refused(gymnasium, data, message):
+    with pytest.raises(InputError, match=message):
+        play(Gym(data), [])
+
+
+def test_a_random_episode_is_shown(gymnasium, capsys):
+    _show(Gym("FrozenLake-v1(desc=['SG'], max_episode_steps=1)"))
+    shown = capsys.readouterr().out
+    assert "[red S]G\nPossible actions:" in shown and shown.count(">>> ") == 1
+
+
+def test_a_script_trains_through_the_adapter(gymnasium, models, tmp_path, monkeypatch):
+    flags = ["--env", f"{ROOT / 'recipes' / 'gym.py'}:Gym", "--data", LAKE, "--out", str(tmp_path)]
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "argv", ["grpo.py", *FLAGS, *flags, "--model", models["qwen3"]])
+    experiment.launch(grpo.main, grpo.Settings)
+    assert (read_log(tmp_path)[-1]["update"], read_log(tmp_path)[-1]["eval/episodes"]) == (1, 2)
+
+
+def test_gems_own_games():
+    pytest.importorskip("gem", reason="needs the gem-llm package")
+    hanoi = Checked(Gym, "gem:game:TowerofHanoi-v0-easy(num_disks=2, max_turns=3)")
+    assert [x.won for x in play(hanoi, ["A B", "A C", "B C"])] == [False, False, False, True]
+    late = play(hanoi, ["A C"] * 3)[-1]
+    assert (late.reward, late.won, late.done, late.state["truncated"]) == (0.5, False, True, True)
+    guess = Gym("gem:game:GuessTheNumber-v0-easy")
+    assert sum(play(guess, [str(number)])[1].won for number in range(1, 11)) == 1
