@@ -272,6 +272,8 @@ class Checked(Env):
     def _guard(self, method: str, function: Callable, *arguments: Any, **named: Any) -> Any:
         try:
             return function(*arguments, **named)
+        except InputError:  # it already names its cause
+            raise
         except Exception as error:
             raise self._fault(method, _raised(error, inspect.getfile(self._class))) from error
 

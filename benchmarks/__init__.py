@@ -1,1 +1,1 @@
-"""Measurements behind docs/results.md. Run each as python -m benchmarks.NAME."""
+"""Measurements behind the docs' figures. Run each as python -m benchmarks.NAME."""

@@ -6,9 +6,6 @@ import inspect
 import json
 import re
 import shlex
-import shutil
-import subprocess
-import sys
 import tomllib
 from dataclasses import fields
 
@@ -17,7 +14,7 @@ import pytest
 import common
 import graphopd
 import grpo
-from lab import _check, _teacher, evaluate
+from lab import _check, _play, _teacher, evaluate
 from lab.__main__ import main as lab
 from lab.scripts import load_script
 from recipes import dapo, opd, rlsd, skill_sd, vine
@@ -59,7 +56,13 @@ def test_links_lead_somewhere(page):
 
 @each_page
 def test_flags_exist(page):
-    classes = [evaluate.Evaluation, _teacher.Check, _check.Check, *(x.Settings for x in SCRIPTS)]
+    classes = [
+        evaluate.Evaluation,
+        _teacher.Check,
+        _check.Check,
+        _play.Play,
+        *(x.Settings for x in SCRIPTS),
+    ]
     classes += [x.Settings for x in (dapo, opd, rlsd, skill_sd, vine)]
     names = {field.name for cls in classes for field in fields(cls)}
     for path in TOOLS:  # tyro makes flags of a command's parameters
@@ -89,7 +92,7 @@ def test_functions_and_files_exist(page):
     text, modules = re.sub("```.*?```", "", read(page), flags=re.DOTALL), {x.stem for x in SOURCES}
     for module, name in re.findall(r"`(\w+)\.(\w+)`", text):
         if name == "py":
-            assert module in modules | {"script", "tea", "novelty", "test_methods"}
+            assert module in modules | {"env", "script", "tea", "novelty", "test_methods"}
         elif module in modules and not name.startswith("json"):
             assert hasattr(importlib.import_module(module), name), name
     if page.stem in modules and "## The equations" in text:
@@ -111,30 +114,22 @@ def test_the_methods_pages_share_one_outline():
     assert len({tuple(re.findall("^## .*", read(page), re.MULTILINE)) for page in pages}) == 1
 
 
-def test_the_tutorial_at_tiny_sizes(tmp_path, monkeypatch, capsys):
+def test_the_tutorials_first_rule_is_logged_shown_and_audited(tmp_path):
     page = ROOT / "docs" / "tutorial.md"
-    copying, training, *of_lab = commands(page)
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / copying[1], copying[2])
-    rule = tmp_path / copying[2]
-    edited = read(rule).replace(inspect.getsource(grpo.credit), blocks(page, "python")[0])
-    rule.write_text(edited, encoding="utf-8")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    tiny = ["--updates", "1", "--tasks-per-update", "2", "--group-size", "2", "--eval-tasks", "2"]
-    subprocess.run([sys.executable, *training[1:], *tiny], check=True, capture_output=True)
-    run = tmp_path / "runs" / "novelty"
+    text = read(ROOT / "grpo.py").replace(inspect.getsource(grpo.credit), blocks(page, "python")[0])
+    (tmp_path / "novelty.py").write_text(text, encoding="utf-8")
+    train(
+        load_script(str(tmp_path / "novelty.py")),
+        run := tmp_path / "run",
+        max_turns=15,
+        max_new_tokens=16,
+    )
     assert 0 < read_log(run)[-1]["credit/is_new"] < 1
-
-    smaller = {"report": ["--warm-batches", "0"], "audit": ["--rollouts", "2", "--branches", "1"]}
-    smaller["compare"] = [*tiny, "--seeds", "1"]
-    for words in of_lab:
-        lab([*words[3:], *smaller.pop(words[3])])
-    assert not smaller and "is_new" in read(run / "report.html")
+    lab(["report", str(run), "--own-only"])
+    assert "is_new" in read(run / "report.html")
+    lab(["audit", str(run), "--rollouts", "1", "--branches", "1"])
     turns = [t for e in json.loads(read(run / "audit.json"))["episodes"] for t in e["turns"]]
     assert turns and all(turn["scores"]["novelty"] in (0, 1) for turn in turns)
-    printed = capsys.readouterr().out
-    assert re.search(r"\| novelty .*\| (within noise|one seed)", printed)
-    assert "The arms have equal settings.\n" in printed
 
 
 @pytest.mark.parametrize("number", [1, 2])

@@ -1,0 +1,104 @@
+"""Every command in the docs runs as printed, in its page's order, with small sizes added."""
+
+import io
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from lab import jobs
+from tests.helpers import ROOT
+from tests.test_docs import PAGES, blocks, commands
+
+# What sets up the project, or needs a GPU, a download or what a download made.
+ELSEWHERE = re.compile(
+    r"^(make|source|pip|accelerate) |--preset (gpu|paper)(?!.*--help)|SmolLM|runs/start\b"
+    r"|official|real_games"
+)
+TRAINING = "--tasks-per-update 2 --group-size 2 --max-turns 3 --minibatch-turns 4 --eval-tasks 2"
+SMALLER = {
+    "evaluate": "--eval-tasks 2 --max-turns 3",
+    "warmstart": "--steps 2 --eval-tasks 2",
+    "teacher": "--tasks 2",
+    "check": "--env searchqa",
+    "play": "--group-size 2 --max-turns 3 --warm-batches 0",
+    "report": "--warm-batches 0",
+    "audit": "--rollouts 2 --branches 1",
+    "compare": f"{TRAINING} --updates 1 --seeds 1",
+}
+PLACEHOLDERS = {"SCRIPT": "grpo.py", "ENV": "searchqa", "SEED": "1", "runs/NAME": "runs/first"}
+
+
+def python(words, monkeypatch):
+    """In this process, since starting another would take longer than the command."""
+    module = words[0] == "-m"
+    name, *flags = words[module:]
+    monkeypatch.setattr(sys, "argv", [name, *flags])
+    monkeypatch.setattr(sys, "stdin", io.StringIO("look\n"))
+    try:
+        if module:
+            monkeypatch.delitem(sys.modules, "lab.__main__" if name == "lab" else name, False)
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(name if os.path.exists(name) else str(ROOT / name), run_name="__main__")
+    except SystemExit as stop:
+        assert not stop.code, words
+
+
+def smaller(words):
+    if words[:2] == ["-m", "lab"]:
+        return words + SMALLER[words[2]].split()
+    if "--resume" in words:
+        return [*words, "--updates", "2"]
+    trains = words[0].endswith(".py") or words[1] == "recipes.opd"
+    return words + f"{TRAINING} --updates 1".split() * trains
+
+
+def asked_by(script, tmp_path):
+    """The python commands of a shell script, noted by a stand-in."""
+    noting = f'python() {{ printf "%q " "$@" >> "{tmp_path}/asked"; echo >> "{tmp_path}/asked"; }}'
+    text = f'{noting}; cp() {{ :; }}; source "$0" "$@"'
+    subprocess.run(["bash", "-c", text, str(ROOT / script[0]), *script[1:]], check=True)
+    lines = (tmp_path / "asked").read_text().splitlines()
+    (tmp_path / "asked").unlink()
+    return list(map(shlex.split, lines))
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if commands(x)], ids=lambda page: page.name)
+def test_a_pages_commands_run(page, tmp_path, monkeypatch):
+    def run_jobs(waiting, _):
+        for job in waiting:
+            job.folder.parent.mkdir(parents=True, exist_ok=True)
+            job.noted_code.write_text(job.code())
+            own = ["--seed", str(job.seed), "--out", str(job.folder)]
+            python([str(job.arm.script), *job.arm.flags, *own], monkeypatch)
+
+    if page.name == "gym.md":
+        pytest.importorskip("gymnasium", reason="needs the gymnasium package")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jobs, "_run", run_jobs)
+    monkeypatch.setattr("lab.warmstart._SAMPLE", 200)
+    if page.name == "your-environment.md":
+        (tmp_path / "tea.py").write_text(blocks(page, "python")[0], encoding="utf-8")
+    if page.name == "runs.md":
+        python(smaller(["graphopd.py", "--out", "runs/first"]), monkeypatch)
+
+    for program, *words in commands(page):
+        words = [PLACEHOLDERS.get(word, word) for word in words]
+        if ELSEWHERE.search(shlex.join([program, *words])):
+            continue
+        if "--sandbox" in words and not shutil.which("bwrap"):
+            continue
+        if program == "cp":
+            shutil.copy(ROOT / words[0], words[1])
+        else:
+            for each in asked_by(words, tmp_path) if program == "bash" else [words]:
+                python(smaller(each), monkeypatch)
+    for config in tmp_path.rglob("runs/**/metrics.jsonl"):
+        assert "eval/success" in json.loads(config.read_text().splitlines()[-1])
