@@ -43,7 +43,7 @@ from experiment import State
 from footprints import OTHER_ENVS, Footprint, word_footprints  # noqa: F401
 from settings import Settings as SharedSettings
 
-Ablation = Literal[  # the controls; see `alpha`, `ablate` and `credit`
+Ablation = Literal[  # the controls; see `alpha` and section 6
     "none", "divergence_only", "structure_only", "shuffled", "uniform", "topk_kl", "random_k",
     "hard", "gepo_style",
 ]  # fmt: skip
@@ -249,24 +249,6 @@ def mask(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> n
     return ablate(1 / (1 + np.exp(-z)), divergence, settings)
 
 
-def ablate(soft: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
-    """The method itself keeps the soft mask, and so do the controls that only set α."""
-    n = len(soft)
-    match settings.ablation:
-        case "uniform":
-            return np.ones(n)
-        case "hard":  # only the turns of above-average aptitude
-            return (soft > 0.5).astype(float) if (soft > 0.5).any() else np.ones(n)
-        case "shuffled":  # the same mask, on the wrong turns
-            return soft[torch.randperm(n).numpy()]
-        case "topk_kl" | "random_k":  # only k turns: those of largest divergence, or any
-            order = torch.randperm(n).tolist()  # also breaks ties in the stable sort
-            if settings.ablation == "topk_kl":
-                order.sort(key=lambda turn: -divergence[turn])
-            return np.isin(np.arange(n), order[: settings.mask_turns]).astype(float)
-    return soft
-
-
 def credit(
     batch: list[Episode], score: Score, settings: Settings, state: State
 ) -> tuple[Credits, State]:
@@ -275,10 +257,7 @@ def credit(
     credits = {}
     for episode in batch:
         structure = structural_credit(episode, settings)
-        scales = np.ones(len(structure))
-        if settings.ablation == "gepo_style" and episode.turns:  # the mask scales the advantages
-            m = mask(structure, np.zeros(len(structure)), settings)
-            scales = m / m.mean()
+        scales = _advantage_scales(structure, settings)  # all 1, but in one control
         for turn, importance, scale in zip(episode.turns, structure, scales, strict=True):
             credits[turn] = common.uniform_credit(turn, advantages[turn] * scale)
             credits[turn].importance = float(importance)
@@ -353,6 +332,34 @@ def extra_loss(
     ]
     loss = (kl.new_tensor(weights) * kl).sum()
     return settings.distill_coef * loss, {"distill/loss": loss.item()}
+
+
+# 6. The controls, which are no part of the method. A first reading can skip them.
+
+
+def ablate(soft: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
+    """The method itself keeps the soft mask, and so do the controls that only set α."""
+    n = len(soft)
+    match settings.ablation:
+        case "uniform":
+            return np.ones(n)
+        case "hard":  # only the turns of above-average aptitude
+            return (soft > 0.5).astype(float) if (soft > 0.5).any() else np.ones(n)
+        case "shuffled":  # the same mask, on the wrong turns
+            return soft[torch.randperm(n).numpy()]
+        case "topk_kl" | "random_k":  # only k turns: those of largest divergence, or any
+            order = torch.randperm(n).tolist()  # also breaks ties in the stable sort
+            if settings.ablation == "topk_kl":
+                order.sort(key=lambda turn: -divergence[turn])
+            return np.isin(np.arange(n), order[: settings.mask_turns]).astype(float)
+    return soft
+
+
+def _advantage_scales(structure: np.ndarray, settings: Settings) -> np.ndarray:
+    if settings.ablation != "gepo_style" or not len(structure):
+        return np.ones(len(structure))
+    soft = mask(structure, np.zeros(len(structure)), settings)
+    return soft / soft.mean()
 
 
 def main(settings: Settings) -> None:

@@ -65,8 +65,8 @@ def credit(
 def extra_loss(
     student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy, settings: Settings
 ) -> tuple[Tensor, Metrics]:
-    """This micro-batch's share of mean(gate · δ), where δ = log π_teacher - log π_student.
-    Every script's has this signature; here `credit` has already scored the teacher."""
+    """This micro-batch's share of mean(gate · gap), where gap = log π_teacher - log π_student.
+    `teacher` is for a script that runs its teacher again. Here `credit` has already done that."""
     targets = [credits[turn].teacher_logprobs for turn in micro.turns]
     gap = torch.cat(cast(list[Tensor], targets)).to(student.logprobs) - student.logprobs  # [N]
     # With the gate held constant, the gradient is -gate · ∇log π: imitation of the sampled tokens.

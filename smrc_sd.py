@@ -3,7 +3,7 @@
 Liu, Li, Ling and Wang, "When Privileged Guidance Misaligns: State-Matched Routing and
 Contextualized Self-Distillation for Multi-Turn Agents", arXiv 2608.05219.
 
-A teacher, the same model with a winning path added to its prompt, scores the student's replies
+A teacher, the same model with a reference path added to its prompt, scores the student's replies
 again, and a small loss pulls the student towards it. Once the student has strayed from the path,
 such a teacher marks down sensible actions. So a turn is distilled only if the student's state fits
 some position on the path (routing), and the teacher is then told that state and the path's next

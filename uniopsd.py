@@ -1,4 +1,4 @@
-"""UniOPSD: give each turn a second opinion, from hindsight, and fuse it with GiGPO's step credit.
+"""UniOPSD: give each turn a second opinion, from hindsight, and fuse it with GiGPO's.
 
 UniOPSD, arXiv 2609.34810, and its code, Zenghuang-Fu/Uniopsd. That code credits StepOPSD for the
 peer teacher, and RLSD for the token weights.
@@ -49,7 +49,7 @@ class Settings(SharedSettings):
     """Train an agent with UniOPSD."""
 
     gamma: float = 1.0  # γ, the discount
-    omega: float = 1.0  # ω, the weight of the step credit
+    omega: float = 1.0  # ω, the weight of the outcome credit
     similarity: float | None = None  # observations this much alike share an anchor; None is exact
     divide_by_std: bool = False  # both credits are only centred
     success_threshold: float = 1.0  # the reward from which an episode can be a peer

@@ -5,7 +5,6 @@ python -m benchmarks.observations runs/comparisons/alfworld
 Each figure is computed per seed, and given as the seeds' mean with its 95% interval.
 """
 
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, median
@@ -92,19 +91,19 @@ BY_ARM: dict[str, dict[str, Measure]] = {
 def main(folder: Path, /) -> None:
     def values(arm: str, measure: Measure) -> list[float]:
         finished = sorted(folder.glob(f"arms/{arm}/seed?/model"))
-        if len(finished) < 2:
-            sys.exit(f"{folder} needs two finished runs of {arm}. See benchmarks/comparisons.sh.")
-        return [measure(RunFolder(model.parent)) for model in finished]
+        return [measure(RunFolder(model.parent)) for model in finished] if finished[1:] else []
 
     def show(label: str, by_seed: list[float]) -> None:
+        if not by_seed:
+            return print(f"{label}: needs two finished runs. See benchmarks/comparisons.sh.")
         estimate = "{:.3g} ({:.3g} to {:.3g})".format(*over_seeds(by_seed))
         print(f"{label}: {estimate}, {len(by_seed)} seeds")
 
     for arm, measures in BY_ARM.items():
         for name, measure in measures.items():
             show(f"{arm}, {name}", values(arm, measure))
-    top, drawn = (np.array(values(arm, entropy_change)) for arm in ("top-k", "random-k"))
-    show("change in entropy, top-k less random-k", (top - drawn).tolist())
+    pairs = zip(*(values(arm, entropy_change) for arm in ("top-k", "random-k")), strict=False)
+    show("change in entropy, top-k minus random-k", [top - drawn for top, drawn in pairs])
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ DIAGNOSTICS = {
     "credit/took_candidate": "SMRC-SD: took the path's next action",
     "credit/taught": "UniOPSD: turns with a teacher",
     "credit/rho": "UniOPSD: the two credits' agreement",
-    "credit/c_bar": "UniOPSD: outcome's share; 1 is no fusion",
+    "credit/c_bar": "UniOPSD: global share; 1 is no fusion",
     "distill/gate_mean": "SDAR: how far the gate is open",
 }
 

@@ -113,7 +113,9 @@ def test_runs_that_sampled_the_same_batch_all_show_what_they_trained_on(runs, mo
     assert re.search("eval/success<.*?</figure>", text, re.S)[0].count("<polyline") == 5
     assert "Fusion was off in this update" in text
     opening, *later = text.split("<article")[1:]
-    assert "The drift is 0" not in opening and any("The drift is 0" in each for each in later)
+    assert "The divergence is 0" not in opening and any(
+        "The divergence is 0" in each for each in later
+    )
 
 
 def test_uniopsd_gets_a_warmed_column_beside_its_own_and_leaves_grpo_its_scaling(runs):
