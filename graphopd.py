@@ -18,7 +18,6 @@ what those sources say. The rest is our reconstruction, and may differ from what
 4. A snapshot equals the student until an optimiser step is taken, so an update takes several.
 5. The divergence takes one more pass without gradient, so that an episode may span micro-batches.
 6. The definitions of the ablations, and the privileged teacher.
-7. The laptop preset has ten times the paper's λ.
 The departures listed in grpo.py hold here too.
 """
 
@@ -27,7 +26,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -64,9 +63,6 @@ class Settings(SharedSettings):
     std_floor: float = 1e-6  # a signal that varies less than this counts as constant
     ablation: Ablation = "none"  # a control that changes the mask or its use
     mask_turns: int = 5  # turns per episode under topk_kl and random_k
-
-    # On the tiny model the paper's weight gives about 1% of GRPO's gradient, too little to see.
-    LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.5}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -201,6 +201,8 @@ _GPU = {
 # These follow the model and the data, whichever preset chose them.
 _TINY_MODEL = {"learning_rate": 1e-4, "max_new_tokens": 16, "micro_batch": 32, "rollout_batch": 128}
 _TINY_MODEL |= {"gradient_checkpointing": False}
+# An unstaged start on the generated ALFWorld games learns more slowly, and most of its groups tie.
+_EARLY_LAPTOP = {"updates": 24, "eval_every": 12, "kl_coef": 0.0, "entropy_coef": 0.0}
 # A small pretrained model on a CPU.
 _PRETRAINED_LAPTOP = {
     "updates": 8,
@@ -242,8 +244,9 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
     if generated := (values | given).get("data") == "generated":
         values |= _GENERATED_DATA | of_env.get("generated", {})
     adapters = any((values | given).get(name) for name in ("lora_rank", "adapter"))
-    if _is_tiny((values | given).get("model", cls.model)):
-        values |= _TINY_MODEL
+    if _is_tiny(model := (values | given).get("model", cls.model)):
+        early = _is_tiny(model, "early") and generated and preset == "laptop"
+        values |= _TINY_MODEL | (_EARLY_LAPTOP if early else {})
         outright |= cls.LAPTOP if preset == "laptop" else {}
     elif preset == "laptop":
         values |= _PRETRAINED_LAPTOP | ({"learning_rate": 3e-4} if adapters else {})
@@ -319,11 +322,12 @@ def _model_folder(model: str) -> Path:
     return shipped if model.startswith("models/") and not path.exists() else path
 
 
-def _is_tiny(model: str) -> bool:
+def _is_tiny(model: str, kind: str = "") -> bool:
     """Also a rebuilt or further trained tiny model: its config.json carries the mark."""
     try:
         config = _model_folder(model) / "config.json"
-        return model == "tiny" or (bool(model) and TINY_MARK in config.read_text("utf-8"))
+        mark = f'"{TINY_MARK}": "{kind}"' if kind else TINY_MARK
+        return not kind if model == "tiny" else bool(model) and mark in config.read_text("utf-8")
     except (OSError, ValueError):
         return False
 

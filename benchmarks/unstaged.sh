@@ -11,6 +11,7 @@ once() {  # the last two arguments are --out and its folder
 compare() { lab compare "$@" --preset laptop --jobs "${JOBS:-0}"; }
 few=(--model HuggingFaceTB/SmolLM2-135M-Instruct --env searchqa --demonstrations 4)
 start=(--env searchqa --model "$out/start")
+early=(--model models/alfworld-early)
 real=(--env alfworld --model models/alfworld-real --data "$games")
 
 for table in "$@"; do
@@ -27,8 +28,16 @@ for table in "$@"; do
   teacher)
     once warmstart "${few[@]}" --out "$out/start"
     once teacher "${start[@]}" --tasks 24 --out "$out/teacher-start"
+    once teacher "${early[@]}" --out "$out/teacher-early"
     once teacher "${real[@]}" --out "$out/teacher-real"
     once teacher --env alfworld --out "$out/teacher-demonstration" ;;
+  readings)
+    k3="graphopd.py --kl-estimator k3" k1="graphopd.py --kl-estimator k1"
+    compare "GRPO: grpo.py" "k3 0.05: $k3" "k3 0.5: $k3 --distill-coef 0.5" \
+      "k1 0.05: $k1" "k1 0.5: $k1 --distill-coef 0.5" "skills 0.05: graphopd.py --teacher privileged" \
+      "${early[@]}" --updates 12 --eval-split validation --eval-tasks 192 --out "$out/readings" ;;
+  early)
+    compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "${early[@]}" --out "$out/early" ;;
   games)
     compare grpo.py graphopd.py smrc_sd.py uniopsd.py "${real[@]}" --out "$out/games" ;;
   *)

@@ -180,7 +180,10 @@ def _from_nothing(source: Demonstrator | Lessons, settings: Settings, steps: int
         # The tokenizer must spell every room, and learns nothing of how to play there.
         everywhere = source.examples(random.Random(seed), source.env.tasks("train"))
         sample = list(islice(everywhere, min(30_000, 100 * steps)))
-        return real_warmstart._imitate(source.env, sample, stream, steps, seed)
+        policy = real_warmstart._imitate(source.env, sample, stream, steps, seed)
+        if settings.data == "generated":  # the laptop preset has other defaults for it
+            policy.model.config.update({TINY_MARK: "early"})
+        return policy
     sample = list(islice(stream, _SAMPLE if env in STEPS else _SAMPLE // 4))
     known = _PLAYERS[env][1] if env in _PLAYERS and settings.data == "generated" else ""
     model, tokenizer = new_model(source.env, sample, known or _varying_words(sample), seed)

@@ -26,7 +26,7 @@ SMALLER = {
     "evaluate": "--eval-tasks 2 --max-turns 3",
     "warmstart": "--steps 2 --eval-tasks 2",
     "teacher": "--tasks 2",
-    "check": "--env searchqa",
+    "check": "--max-turns 3 --tasks-per-update 2 --group-size 2",
     "play": "--group-size 2 --max-turns 3 --warm-batches 0",
     "report": "--warm-batches 0",
     "audit": "--rollouts 2 --branches 1",
