@@ -284,7 +284,7 @@ ENVS = {name: _env_settings(name)["paper"] for name in BUILT_IN}  # the papers' 
 
 def _redeclared(cls: type[Settings]) -> dict[str, Any]:
     """The shared settings to which a script's class gives defaults of its own."""
-    own = [parent for parent in cls.__mro__ if parent is not Settings]
+    own = [x for x in cls.__mro__ if x is not Settings and "_ONLY_HIDES" not in vars(x)]
     names = (field.name for field in fields(Settings))
     return {name: getattr(cls, name) for name in names if any(name in vars(x) for x in own)}
 

@@ -59,7 +59,7 @@ def _parse_for_play(
         for field in fields(full)
         if field.name not in shown
     ]
-    about = {"__doc__": full.__doc__}
+    about = {"__doc__": full.__doc__, "_ONLY_HIDES": True}
     cls = make_dataclass(full.__name__, hidden, bases=(full,), frozen=True, namespace=about)
     return parse_settings(cls, argv)
 

@@ -17,16 +17,16 @@ from tests.helpers import ROOT
 from tests.test_docs import PAGES, blocks, commands
 
 # What sets up the project, or needs a GPU, a download or what a download made.
+# test_check.py runs `lab check`.
 ELSEWHERE = re.compile(
     r"^(make|source|pip|accelerate) |--preset (gpu|paper)(?!.*--help)|SmolLM|runs/start\b"
-    r"|official|real_games"
+    r"|official|real_games|lab check"
 )
 TRAINING = "--tasks-per-update 2 --group-size 2 --max-turns 3 --minibatch-turns 4 --eval-tasks 2"
 SMALLER = {
     "evaluate": "--eval-tasks 2 --max-turns 3",
     "warmstart": "--steps 2 --eval-tasks 2",
     "teacher": "--tasks 2",
-    "check": "--max-turns 3 --tasks-per-update 2 --group-size 2",
     "play": "--group-size 2 --max-turns 3 --warm-batches 0",
     "report": "--warm-batches 0",
     "audit": "--rollouts 2 --branches 1",

@@ -18,6 +18,7 @@ import passes
 import smrc_sd
 from _guards import clashes
 from env_loading import import_file, make_env
+from lab import evaluate
 from lab.__main__ import main as lab
 from lab._lessons import Lessons
 from lab.scripts import load_script
@@ -170,6 +171,16 @@ def test_a_scripts_default_wins_or_the_run_says_so(tmp_path, capsys):
     assert "--distill-coef 0.1 for 0.01" in capsys.readouterr().out
     train(smrc_sd, tmp_path / "flagged", env="searchqa", distill_coef=0.3)
     assert "--distill-coef" not in capsys.readouterr().out
+
+
+def test_the_labs_hidden_flags_follow_the_preset():
+    hidden, usual = evaluate.parse(["--env", "searchqa"]), make_settings(Settings, env="searchqa")
+    assert asdict(usual).items() <= asdict(hidden).items()
+
+
+def test_the_early_start_brings_its_own_sizes():
+    early = make_settings(Settings, model="models/alfworld-early")
+    assert (early.updates, early.kl_coef, make_settings(Settings).updates) == (24, 0, 15)
 
 
 def test_a_users_module_of_one_of_our_names_is_named(tmp_path):
