@@ -20,7 +20,6 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from transformers import GenerationConfig
 
 import _guards.clashes  # noqa: F401
 import memory
@@ -102,10 +101,7 @@ class Policy:
         self.model = model.eval()  # for good: with dropout, equal weights would score unequally
         self.chat = Chat(tokenizer, model.generation_config.eos_token_id, settings.plain_reasoning)
         self.settings, self._sampler = settings, passes._Sampler(self.chat)
-        # generate() fills unset options from the model's own (top-k, top-p, repetition penalty).
-        # We must sample from the very distribution that we score, so those are set aside.
-        self.own_generation_config = model.generation_config
-        model.generation_config = GenerationConfig()
+        self.own_generation_config = passes._set_sampling_defaults_aside(model)  # top-k and such
         self.vocabulary = len(model.get_output_embeddings().weight)
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         rate, decay = settings.learning_rate, settings.weight_decay

@@ -26,6 +26,7 @@ import console
 import estimate
 import loading
 import parallel
+import passes
 import tracking
 from _guards import credit_rule, signals, text
 from _plumbing.metrics import batch_metrics, note_diagnostics  # noqa: F401
@@ -227,6 +228,10 @@ class Run:
         """Add the seconds since the last lap to time/<name>."""
         now, before = time.perf_counter(), self._metrics.get(f"time/{name}", 0)
         self._metrics[f"time/{name}"], self._lap_started = before + now - self._lap_started, now
+
+    def rounding_noise(self, batch: list[Episode]) -> float:
+        """The divergence that rounding alone can give a turn. Ask before the update's first step."""
+        return passes._rounding_noise(self.policy, common.turns_of(batch))
 
     def say_once(self, message: str) -> None:
         if message not in self._warned:

@@ -35,7 +35,6 @@ from torch import Tensor
 import common
 import experiment
 import memory
-import passes
 from common import Credits, Episode, Metrics, MicroBatch, MiniBatch, Policy, Score, Scores
 from env_loading import env_member
 from experiment import State
@@ -323,10 +322,8 @@ def extra_loss(
     else:
         old = torch.cat([turn.logprobs for turn in micro.turns]).to(student.logprobs)
         kl = sampled_kl(student.logprobs, old, settings.estimator)
-    weights = [  # a turn's KL is the mean over its tokens
-        credits[turn].weight / len(turn.reply_ids) for turn in micro.turns for _ in turn.reply_ids
-    ]
-    loss = (kl.new_tensor(weights) * kl).sum()
+    weights = [credits[t].weight / len(t.reply_ids) for t in micro.turns for _ in t.reply_ids]
+    loss = (kl.new_tensor(weights) * kl).sum()  # a turn's KL is the mean over its tokens
     return settings.distill_coef * loss, {"distill/loss": loss.item()}
 
 
@@ -373,7 +370,7 @@ def main(settings: Settings) -> None:
         # k3 and k1 need only the stored log-probabilities; the exact KL needs the old weights.
         needs_copy = settings.teacher == "snapshot" and settings.estimator == "exact"
         teacher = policy.frozen() if needs_copy else policy
-        noise = passes.rounding_noise(policy, common.turns_of(batch))
+        noise = run.rounding_noise(batch)
         idle = set() if settings.distils else common.idle_turns(credits, settings)
         for step, minibatch in enumerate(common.minibatches(batch, settings, idle)):
             if settings.distils:

@@ -40,6 +40,13 @@ class _Sampled(list[int]):
     complete = False  # it was stopped after its action, and so has no end token
 
 
+def _set_sampling_defaults_aside(model: Any) -> Any:
+    """generate() fills unset options from the model's own (top-k, top-p, repetition penalty), but
+    we must sample from the very distribution that we score. Returns them."""
+    own, model.generation_config = model.generation_config, transformers.GenerationConfig()
+    return own
+
+
 class _Sampler:
     """Replies to any number of prompts, in parts as large as memory allows."""
 
@@ -142,7 +149,7 @@ def _known_logprobs(replies: Rows) -> list[Tensor]:
     return known if len(known) == len(replies) else []
 
 
-def rounding_noise(policy: Any, turns: list[Any]) -> float:
+def _rounding_noise(policy: Any, turns: list[Any]) -> float:
     """The largest mean gap that rounding alone gives a turn, found by scoring some again in other
     company than they were sampled in. The weights must not have moved. It is 0 in float32."""
     if not uses_bfloat16(policy.settings, policy.model.device):

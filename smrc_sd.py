@@ -11,9 +11,6 @@ action (context).
 
     python smrc_sd.py --env alfworld
 
-Their 86.5% on ALFWorld is Qwen3-1.7B's, after 250 updates with 30 turns and 512 reply tokens, over
-128 games played four times each.
-
 Rules and settings follow the authors' code; we could not open the paper. Departures from the code:
 1. The state leaves out actions that the world rejected. As we read their rollout loop, it does not.
 2. The state counts an action from a badly formed reply, if the world carried it out.

@@ -72,7 +72,7 @@ def opinions(
                 its_credits, _ = credit(learnt, state)
             moved = after_scratch_update(policy, learnt, its_credits, settings)
             takes_noise = "noise" in inspect.signature(script.assign_masks).parameters
-            noise = [passes.rounding_noise(policy, common.turns_of(batch))] if takes_noise else []
+            noise = [passes._rounding_noise(policy, common.turns_of(batch))] if takes_noise else []
             for minibatch in common.minibatches(batch, settings):
                 script.assign_masks(minibatch, credits, moved.score, True, settings, *noise)
         return credits

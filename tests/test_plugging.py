@@ -228,7 +228,7 @@ def test_rounding_does_not_set_the_mask(models):
     settings = small(graphopd.Settings, model=models["qwen3"], dtype="bfloat16", group_size=4)
     policy = load_policy(settings)
     batch = sample_batch(policy)
-    noise = passes.rounding_noise(policy, common.turns_of(batch))
+    noise = passes._rounding_noise(policy, common.turns_of(batch))
 
     def masks(has_moved, noise):
         credits, _ = graphopd.credit(batch, policy.score, settings, {})
