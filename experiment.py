@@ -230,7 +230,7 @@ class Run:
         self._metrics[f"time/{name}"], self._lap_started = before + now - self._lap_started, now
 
     def rounding_noise(self, batch: list[Episode]) -> float:
-        """The divergence that rounding alone can give a turn. Ask before the update's first step."""
+        """The divergence that rounding alone can give a turn. Ask before the first step."""
         return passes._rounding_noise(self.policy, common.turns_of(batch))
 
     def say_once(self, message: str) -> None:
