@@ -37,7 +37,11 @@ for table in "$@"; do
       "k1 0.05: $k1" "k1 0.5: $k1 --distill-coef 0.5" "skills 0.05: graphopd.py --teacher privileged" \
       "${early[@]}" --updates 12 --eval-split validation --eval-tasks 192 --out "$out/readings" ;;
   early)
-    compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "${early[@]}" --out "$out/early" ;;
+    compare "GRPO: grpo.py" "${early[@]}" --out "$out/early" ;;
+  opd)
+    compare "GRPO: grpo.py" "${early[@]}" --out "$out/early"
+    compare "opd: recipes/opd.py --teacher-model $out/early/arms/grpo/seed0/model --group-size 1" \
+      "${early[@]}" --tasks-per-update 32 --updates 12 --eval-every 3 --out "$out/opd" ;;
   games)
     compare grpo.py graphopd.py smrc_sd.py uniopsd.py "${real[@]}" --out "$out/games" ;;
   *)

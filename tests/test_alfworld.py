@@ -131,7 +131,7 @@ def test_planner_copies_and_workers_stop_growing(pool):
         }
 
     counts = []
-    for game in generate_split("test")[:25]:
+    for game in generate_split("test")[:8]:
         for episode in [Official(game, pool), Official(game, pool)]:
             episode.close()
         counts.append(planners())

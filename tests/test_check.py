@@ -9,8 +9,9 @@ from transformers import Qwen3Config
 
 import common
 import graphopd
+import grpo
 import passes
-from lab import _speed, _stand_in
+from lab import _speed, _stand_in, _trials
 from lab.__main__ import main as lab
 from runfolder import RunFolder
 from tests.helpers import small
@@ -113,6 +114,11 @@ def run_out_of_memory(monkeypatch):
     ],
 )
 def test_each_trial_can_fail(tmp_path, monkeypatch, capsys, fault, trial):
+    trains = _trials.script_trains  # no fault is in the other three scripts
+    monkeypatch.setattr(
+        _trials, "script_trains", lambda x, *rest: trains(x, *rest) if x in (grpo, graphopd) else ""
+    )
+    monkeypatch.setattr("gc.collect", lambda: 0)
     fault(monkeypatch)
     status, record = check(tmp_path, "--preset", "laptop", "--env", "searchqa")
     assert status == 1 and not record["holds"] and not record["trials"][trial]["holds"]

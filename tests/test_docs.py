@@ -127,7 +127,9 @@ def test_the_tutorials_first_rule_is_logged_shown_and_audited(tmp_path):
     assert 0 < read_log(run)[-1]["credit/is_new"] < 1
     lab(["report", str(run), "--own-only"])
     assert "is_new" in read(run / "report.html")
-    lab(["audit", str(run), "--rollouts", "1", "--branches", "1", "--turns", "4"])
+    novelty, run = load_script(str(tmp_path / "novelty.py")), tmp_path / "quick"
+    train(novelty, run, env="searchqa", max_new_tokens=16)
+    lab(["audit", str(run), "--rollouts", "3", "--branches", "1"])
     turns = [t for e in json.loads(read(run / "audit.json"))["episodes"] for t in e["turns"]]
     assert turns and all(turn["scores"]["novelty"] in (0, 1) for turn in turns)
 

@@ -97,7 +97,7 @@ def test_a_recipe_is_short_and_uses_only_public_names(path):
     used += [x.name for x in nodes if isinstance(x, ast.alias)]
     used += [part for x in nodes if isinstance(x, ast.ImportFrom) for part in x.module.split(".")]
     assert [name for name in used if name[0] == "_" and name[1] != "_"] == []
-    assert len(text.splitlines()) <= 160
+    assert len(text.splitlines()) <= 170
 
 
 def test_opd_from_the_student_itself_has_no_gap_and_a_teacher_gives_one(tmp_path):

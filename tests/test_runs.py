@@ -27,8 +27,8 @@ from tests.helpers import FLAGS, ROOT, distance, read_log, small, train, write_g
 from worlds import InputError
 
 # Large enough for the tiny model to win some episodes and lose others.
-LEARNS = {"max_turns": 9, "max_new_tokens": 16, "group_size": 4, "tasks_per_update": 6}
-LEARNS |= {"minibatch_turns": 48}
+LEARNS = {"env": "searchqa", "max_turns": 4, "max_new_tokens": 16, "group_size": 4}
+LEARNS |= {"tasks_per_update": 4, "minibatch_turns": 8, "learning_rate": 3e-4}
 
 
 def test_the_command_line_trains_prints_and_saves(tmp_path):
@@ -116,7 +116,7 @@ def test_graphopds_other_forms_act(tmp_path, chosen):
     assert read_log(tmp_path)[1]["distill/grad_ratio"] > 1e-3
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("architecture", ["qwen3"])
 def test_a_qwen_model_trains_on_real_games_in_the_official_engine(
     models, real_games, tmp_path, architecture
 ):

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 import graphopd
 import grpo
 from envs import AlfWorld, SearchQA
-from lab import _household
 from lab.__main__ import main as lab
 from lab._lessons import Lessons
 from lab._privileged import replay, swapped
@@ -87,7 +86,7 @@ def test_the_correct_player_wins_every_type_and_sooner_with_a_path():
             while not seen[-1].won and len(seen) <= 50:
                 path = env.reference_path(task) * told
                 recent = [x.text for x in seen[-3:]]
-                action = _household.decide(task, recent, seen[-1].admissible, path)[1]
+                action = AlfWorld.scripted_player(task, recent, seen[-1].admissible, path)[1]
                 assert action in seen[-1].admissible
                 seen.append(env.step(action))
             turns[told] += [len(seen)] * seen[-1].won
