@@ -378,7 +378,8 @@ class Run:
         for name, warning in _LIMIT_WARNINGS.items():
             if metrics[name] > 0.5:
                 self.say_once(warning)
-        self._tied_updates = self._tied_updates + 1 if metrics["train/tied_share"] == 1 else 0
+        tied = metrics["train/tied_share"] == 1 and self.settings.needs_groups
+        self._tied_updates = self._tied_updates + 1 if tied else 0
         if self._tied_updates == _TIED_UPDATES_BEFORE_WARNING:
             advice = "Try a stronger --model, more --max-turns or a larger --group-size."
             if metrics["train/success"] > 0.5:

@@ -108,6 +108,12 @@ def test_opd_from_the_student_itself_has_no_gap_and_a_teacher_gives_one(tmp_path
     assert gaps[0] < 1e-5 and gaps[1] > 1e-3
 
 
+def test_groups_of_one_draw_no_warning_of_ties(tmp_path, capsys):
+    train(opd, tmp_path, env="searchqa", teacher_model="tiny", group_size=1, updates=3)
+    said = capsys.readouterr().out
+    assert said.count("tied 100%") == 3 and "have tied" not in said
+
+
 def test_a_teacher_that_cannot_teach_is_refused(refusal, models):
     assert "another tokenizer" in refusal("--teacher-model", models["qwen3"], script=opd)
     assert "--teacher-model: there is no" in refusal("--teacher-model", "./none", script=opd)
