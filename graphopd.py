@@ -14,7 +14,7 @@ We had the paper's abstract and a reader's notes, but neither its body nor its c
 what those sources say. The rest is our reconstruction, and may differ from what the authors ran:
 1. The rules for footprints, and the direction, definition and weight of each kind of edge.
 2. The damping, the logarithm and weight in the blend, and the divergence as a mean absolute gap.
-3. The KL estimators, and the mean over episodes in the loss.
+3. The KL estimators (none has beaten GRPO for us), and the mean over episodes in the loss.
 4. A snapshot equals the student until an optimiser step is taken, so an update takes several.
 5. The divergence takes one more pass without gradient, so that an episode may span micro-batches.
 6. The definitions of the ablations, and the privileged teacher.
