@@ -71,7 +71,7 @@ def asked_by(script, tmp_path):
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if commands(x)], ids=lambda page: page.name)
-def test_a_pages_commands_run(page, tmp_path, monkeypatch):
+def test_a_pages_commands_run(page, tmp_path, monkeypatch, capsys):
     def run_jobs(waiting, _):
         for job in waiting:
             job.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -100,5 +100,9 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch):
         else:
             for each in asked_by(words, tmp_path) if program == "bash" else [words]:
                 python(smaller(each), monkeypatch)
+    if page.name == "tutorial.md":
+        printed = capsys.readouterr().out
+        assert re.search(r"\| novelty .*\| (within noise|one seed)", printed)
+        assert "The arms have equal settings.\n" in printed
     for config in tmp_path.rglob("runs/**/metrics.jsonl"):
         assert "eval/success" in json.loads(config.read_text().splitlines()[-1])
