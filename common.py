@@ -214,13 +214,8 @@ def play_on(
         parsed = [worlds[e].parse(text, opening) for e, text in zip(playing, replies, strict=True)]
         outcomes = worlds.step(playing, [action for action, _ in parsed])
         for k, (action, valid) in enumerate(parsed):
-            said: dict = {
-                "reply_ids": sampled[k],
-                "reply": replies[k],
-                "action": action,
-                "valid": valid,
-            }
-            playing[k].turns.append(Turn(seen[k], prompts[k], **said, outcome=outcomes[k]))
+            saw, prompt, reply_ids, reply = seen[k], prompts[k], sampled[k], replies[k]
+            playing[k].turns.append(Turn(saw, prompt, reply_ids, reply, action, valid, outcomes[k]))
         going_on = {e: e.turns[-1].outcome for e in playing if not e.is_over(max_turns)}
         playing, seen = worlds._refill(going_on)  # waiting episodes take the others' places
 

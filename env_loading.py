@@ -80,12 +80,10 @@ def _place(name: str) -> tuple[Path, str]:
     return _shipped_or_own(file).resolve(), class_name
 
 
-def _shipped_or_own(file: str) -> Path:
-    """recipes/NAME.py also finds the recipes of an installed copy."""
-    path = user_path(file)
-    return (
-        Path(__file__).parent / file if file.startswith("recipes/") and not path.exists() else path
-    )
+def _shipped_or_own(name: str, folder: str = "recipes") -> Path:
+    """FOLDER/NAME also finds what an installed copy ships there."""
+    path, shipped = user_path(name), Path(__file__).parent / name
+    return shipped if name.startswith(f"{folder}/") and not path.exists() else path
 
 
 def _own_class(name: str) -> type[Env]:
@@ -195,7 +193,7 @@ class Checked(Env):
         return list(path) if path else None
 
     def reference(self, task: Task) -> Reference | None:
-        parents = (pkgutil.resolve_name(name).reference for name in BUILT_IN.values())
+        parents = (env_class(name).reference for name in BUILT_IN)
         if self._class.reference in set(parents) - {Env.reference}:  # its matcher needs that form
             return self._call("reference", task)
         found = super().reference(task)

@@ -370,7 +370,7 @@ def main(settings: Settings) -> None:
         # k3 and k1 need only the stored log-probabilities; the exact KL needs the old weights.
         needs_copy = settings.teacher == "snapshot" and settings.estimator == "exact"
         teacher = policy.frozen() if needs_copy else policy
-        noise = run.rounding_noise(batch)
+        noise = run.rounding_noise(batch) if settings.distils else 0.0
         idle = set() if settings.distils else common.idle_turns(credits, settings)
         for step, minibatch in enumerate(common.minibatches(batch, settings, idle)):
             if settings.distils:

@@ -257,10 +257,10 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
     elif adapters:
         values |= _LORA
     values |= outright
-    sizes = [(values | chosen).get(name, getattr(cls, name)) for name in _BATCH_SIZES]
-    if "minibatch_turns" not in given and 1 < (most := math.prod(sizes)) <= values.get(
-        "minibatch_turns", cls.minibatch_turns
-    ):
+    so_far = {name: getattr(cls, name) for name in (*_BATCH_SIZES, "minibatch_turns")}
+    so_far |= values | chosen
+    most = math.prod(so_far[name] for name in _BATCH_SIZES)
+    if "minibatch_turns" not in given and 1 < most <= so_far["minibatch_turns"]:
         values["minibatch_turns"] = max(most // 4, 1)  # GraphOPD needs several steps an update
     if chosen.get("resume") and (user_path(chosen.get("out", "")) / "config.json").is_file():
         values |= _stored(cls, chosen.get("out", ""))  # a default may have changed since
@@ -317,9 +317,7 @@ def _stored(cls: type[Settings], folder: str) -> dict[str, Any]:
 
 
 def _model_folder(model: str) -> Path:
-    """models/NAME also finds the models of an installed copy."""
-    path, shipped = user_path(model), Path(__file__).parent / model
-    return shipped if model.startswith("models/") and not path.exists() else path
+    return env_loading._shipped_or_own(model, "models")
 
 
 def _is_tiny(model: str, kind: str = "") -> bool:

@@ -22,11 +22,12 @@ def _defined(path: Path) -> set[bytes]:
 def clash(folder: Path, names: set[str]) -> str:
     """A message, if `folder` has a module of one of these names that cannot stand in for ours."""
     for name in sorted(names & set(_MODULES.split())):
+        ours = _PROJECT / f"{name}.py"
         for theirs in (folder / f"{name}.py", folder / name / "__init__.py"):
-            ours = _PROJECT / f"{name}.py"
-            if theirs.is_file() and 2 * len(_defined(ours) & _defined(theirs)) < len(
-                _defined(ours)
-            ):
+            if theirs == ours or not theirs.is_file():
+                continue
+            needed = _defined(ours)
+            if 2 * len(needed & _defined(theirs)) < len(needed):
                 return f"{theirs} has the name of agent-opd's own module {name}. Rename yours."
     return ""
 
