@@ -62,6 +62,7 @@ class Settings(SharedSettings):
     std_floor: float = 1e-6  # a signal that varies less than this counts as constant
     ablation: Ablation = "none"  # a control that changes the mask or its use
     mask_turns: int = 5  # turns per episode under topk_kl and random_k
+    share_repeats: bool = False  # ours: a turn that occurs k times keeps 1/k of its graph credit
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -221,7 +222,10 @@ def stationary_distribution(n: int, edges: Iterable[Edge], damping: float) -> np
 
 def structural_credit(episode: Episode, settings: Settings) -> np.ndarray:
     edges = build_graph(footprints_of(episode, settings.env), settings)
-    return stationary_distribution(len(episode.turns), edges, settings.damping)
+    walked = stationary_distribution(len(episode.turns), edges, settings.damping)
+    steps = [(turn.action, turn.outcome.text) for turn in episode.turns]
+    shared = walked / [steps.count(step) for step in steps]  # a loop is a chain of dependencies too
+    return shared / shared.sum() if settings.share_repeats else walked
 
 
 # 4. Aptitude and mask. Arrays have one entry per turn of one episode.

@@ -305,6 +305,18 @@ def test_credit_flows_back_to_what_enabled_a_turn_and_more_along_rare_entities()
     assert c[0] > c[1]
 
 
+def test_a_loop_earns_graph_credit_unless_repeats_share_it():
+    take, put = "You pick up the mug 1 from the desk 1.", "You move the mug 1 to the desk 1."
+    answers = ["You arrive at desk 1. On the desk 1, you see a mug 1.", *[take, put] * 3]
+    episode = make_episode((make_turn(answer=x) for x in answers), task="put a mug on shelf")
+    plain, shared = (
+        graphopd.structural_credit(episode, graphopd.Settings(share_repeats=flag))
+        for flag in (False, True)
+    )
+    assert shared.sum() == pytest.approx(1)
+    assert shared[1:] / shared[0] == pytest.approx(plain[1:] / plain[0] / 3)
+
+
 def test_footprints_survive_garbled_text_and_ignore_what_the_agent_says():
     rng = random.Random(0)
     words = ["You pick up the", "you see", "mug 1", "from the", "{o}", "|", "\n", "中", "", "1"]

@@ -5,7 +5,8 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 
@@ -144,11 +145,14 @@ def _graph(episode: Episode, column: Column) -> list[Arc] | None:
     # An own environment's file is run only if the report has needed it for something else.
     env = settings.env
     loaded = env in envs.BUILT_IN or env_loading._place(env) in env_loading._latest
-    footprints = graphopd.footprints_of(episode, env if loaded else "")
-    edges = graphopd.build_graph(footprints, settings)
-    structure = graphopd.stationary_distribution(len(turns), edges, settings.damping)
+    # A copy of the script may lack settings that ours has.
+    values = vars(graphopd.Settings()) | vars(settings) | {"env": env if loaded else ""}
+    ours = cast(graphopd.Settings, SimpleNamespace(**values))
+    structure = graphopd.structural_credit(episode, ours)
     if not np.allclose(structure, [column.credits[turn].importance for turn in turns]):
         return None
+    footprints = graphopd.footprints_of(episode, ours.env)
+    edges = graphopd.build_graph(footprints, ours)
     needs = len(graphopd.dependency_edges(footprints))  # they come first
     return [Arc(*edge, is_need=place < needs) for place, edge in enumerate(edges) if edge[2]]
 

@@ -148,7 +148,8 @@ def test_opinions_leave_the_policy_alone_and_warm_on_other_tasks(tmp_path, monke
 
 @pytest.mark.parametrize("env", ["alfworld", "webshop", "python"])
 def test_the_last_update_of_every_environment(tmp_path, env):
-    train(graphopd, tmp_path, env=env, updates=2, max_new_tokens=16, group_size=2, damping=0.5)
+    own = {"damping": 0.5, "share_repeats": True, "max_turns": 8 if env == "alfworld" else 3}
+    train(graphopd, tmp_path, env=env, updates=2, max_new_tokens=16, group_size=2, **own)
     text = page_of(tmp_path, update=2, warm_batches=0)
     assert [method for method, _ in cells_of(text)] == list(BUILT_IN)
     assert_shows_log(cells_of(text)["graphopd", "log"], tmp_path, update=2)
