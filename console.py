@@ -104,7 +104,7 @@ def activity_line(name: str, meaning: str, history: list[Record]) -> str:
     if not active:
         return f"Warning: {label} was 0 in every update, so this part of the method never acted."
     median = statistics.median(values)
-    return f"{label} ({meaning}): median {median:.2g}, above 0 in {active} of {len(values)} updates"
+    return f"{label} ({meaning}): median {median:.2g}, not 0 in {active} of {len(values)} updates"
 
 
 def credit_table(episode: Record) -> str:

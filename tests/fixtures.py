@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tarfile
@@ -11,6 +12,10 @@ import graphopd
 from tests.helpers import FLAGS, files_in, save_random_model
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage walks all that torch and transformers imported
 
 
 @pytest.fixture(autouse=True)

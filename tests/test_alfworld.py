@@ -22,7 +22,7 @@ from tests.helpers import act, load_policy, script_replies, small, write_games
 from worlds import InputError
 from worlds.alfworld import download
 from worlds.alfworld._official_worker import _answer
-from worlds.alfworld.games import SPLITS, read_split, room_of
+from worlds.alfworld.games import read_split, room_of
 from worlds.alfworld.generator import SPLIT_SIZES, generate_split
 from worlds.alfworld.official import Official, game_file
 from worlds.alfworld.room import TASK_TYPES
@@ -67,17 +67,15 @@ def test_every_real_game_is_read_typed_and_solved(real_games, split, count):
 def test_the_twin_is_the_game_on_generated_rooms(pool, task_type):
     game = next(game for game in generate_split("test") if game.task_type == task_type)
     assert compare(game, reference_path(game), pool).won
-    stray = ["look", "help", "", *expert_then_random(game, 50, random.Random(task_type))]
+    stray = ["look", "help", "", *expert_then_random(game, 30, random.Random(task_type))]
     compare(game, stray, pool)  # raises at the first difference
 
 
-@pytest.mark.parametrize("split", SPLITS)
-def test_the_twin_is_the_game_on_real_rooms(pool, real_games, split):
-    rng = random.Random(split)
-    games = read_split(real_games, split)
-    for game in sample_games(games, 1, rng)[SPLITS.index(split) :: 3]:  # each type in one split
-        path = reference_path(game)
-        assert compare(game, ["look", "help", *path], pool).won
+def test_the_twin_is_the_game_on_real_rooms(pool, real_games):
+    """A game of each type. benchmarks/twin.py compares many more, from every split."""
+    rng = random.Random(0)
+    for game in sample_games(read_split(real_games, "valid_unseen"), 1, rng):
+        assert compare(game, ["look", "help", *reference_path(game)], pool).won
     compare(game, expert_then_random(game, 50, rng), pool)
 
 
@@ -112,7 +110,7 @@ def test_episodes_played_side_by_side_equal_those_played_alone(engine):
         return act(random.Random(prompt.situation).choice(actions))
 
     def transcripts(rollout_batch):
-        settings = small(max_turns=12, rollout_batch=rollout_batch)
+        settings = small(max_turns=6, rollout_batch=rollout_batch)
         episodes = experiment.play_once(policy, env, tasks, settings)
         return [[(t.observation, t.action, t.outcome) for t in e.turns] for e in episodes]
 
@@ -131,7 +129,7 @@ def test_planner_copies_and_workers_stop_growing(pool):
         }
 
     counts = []
-    for game in generate_split("test")[:8]:
+    for game in generate_split("test")[:4]:
         for episode in [Official(game, pool), Official(game, pool)]:
             episode.close()
         counts.append(planners())

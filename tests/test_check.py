@@ -44,6 +44,7 @@ def test_without_weights_or_network_random_ones_stand_in(
     narrow = _stand_in.shape(Qwen3Config, 32, 32, 2, 2, 1, head_dim=16, vocab_size=2048)
     monkeypatch.setitem(_stand_in.SHAPES, "Qwen/narrow", narrow)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
+    monkeypatch.setattr("lab._check._REAL_PROMPT", 100)
     status, record = check(tmp_path, "--preset", preset, "--model", "Qwen/narrow", "--dtype", dtype)
     assert status == 0 and record["random_weights"] and record["generated_tasks"]
     assert "Random ones of the same shape" in capsys.readouterr().out

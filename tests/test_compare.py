@@ -206,7 +206,7 @@ def test_real_processes_run_side_by_side_and_a_failure_is_named(tmp_path, monkey
     command = ["compare", "my rule.py", "--env", "searchqa"]
     command += [*FLAGS, "--seeds", "2", "--jobs", "2", "--out", "c"]
     with pytest.raises(InputError, match="my rule, seed . stopped with status 1: KeyError: 'oops'"):
-        lab(command)
+        lab([*command, "--seeds", "1"])
     (tmp_path / "mended").touch()
     lab(command)
     (row,) = json.loads((tmp_path / "c/comparison.json").read_text())["arms"]

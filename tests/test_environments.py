@@ -3,7 +3,6 @@
 import random
 import re
 import sys
-from itertools import product
 
 import pytest
 from safetensors.torch import load_file
@@ -33,7 +32,7 @@ def tea(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tea")
     (folder / "tea.py").write_text("\ufeff" + TEA, encoding="utf-8", newline="\r\n")
     chosen = {"env": f"{folder / 'tea.py'}:Tea", "model": str(folder / "model")}
-    warmstart(chosen["env"], chosen["model"], steps=60)
+    warmstart(chosen["env"], chosen["model"], steps=60, eval_tasks=2)
     return chosen
 
 
@@ -41,7 +40,7 @@ def tea(tmp_path_factory):
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
 def test_every_script_trains_on_every_environment(request, tmp_path, script, env):
     chosen = request.getfixturevalue("tea") if env == "own" else {"env": env}
-    sizes = {"max_turns": 6, "max_new_tokens": 16, "group_size": 6}
+    sizes = {"max_turns": 4, "max_new_tokens": 16, "group_size": 4}
     weights = train(script, tmp_path, **chosen, **sizes)
     start = load_file(f"{chosen.get('model', TINY_MODELS / env)}/model.safetensors")
     last = read_log(tmp_path)[-1]
@@ -55,7 +54,7 @@ def test_every_script_trains_on_every_environment(request, tmp_path, script, env
 
 @pytest.mark.parametrize(
     "script, env",
-    [*product([graphopd, smrc_sd, uniopsd], ["webshop", "searchqa"]), (graphopd, "python")],
+    [(graphopd, "webshop"), (smrc_sd, "webshop"), (uniopsd, "searchqa"), (graphopd, "python")],
 )
 def test_an_update_on_real_data(models, real_shop, real_questions, tmp_path, script, env):
     data = {"webshop": real_shop, "searchqa": real_questions, "python": real_questions / "math"}

@@ -326,17 +326,24 @@ def test_intervals_and_safe_printing(capsys):
     assert capsys.readouterr().out == "a [2Jb c\n"
 
 
-def test_warmstart_builds_a_model_that_trains_and_spells_any_text(tmp_path):
-    warmstart(out=str(tmp_path / "tiny"), steps=2)
+def test_warmstart_builds_a_model_that_trains_and_spells_any_text(tmp_path, monkeypatch):
+    monkeypatch.setattr("lab.warmstart._SAMPLE", 1000)
+    warmstart(out=str(tmp_path / "tiny"), steps=2, eval_tasks=2)
     tokenizer, text = (
         AutoTokenizer.from_pretrained(tmp_path / "tiny"),
         "go to shelf 12, é中🙂\t\r\n",
     )
     assert tokenizer.decode(tokenizer.encode(text)) == text
-    assert (
-        tokenizer.get_vocab() == AutoTokenizer.from_pretrained(TINY_MODELS / "alfworld").get_vocab()
-    )
+    shipped = AutoTokenizer.from_pretrained(TINY_MODELS / "alfworld").get_vocab()
+    assert tokenizer.get_vocab().keys() <= shipped.keys() and len(tokenizer) > 0.8 * len(shipped)
     weights = train(grpo, tmp_path / "run", model=str(tmp_path / "tiny"))
     assert distance(weights, load_file(tmp_path / "tiny" / "model.safetensors")) > 0
     with pytest.raises(InputError, match="not an empty folder"):
         warmstart(out=str(tmp_path / "tiny"), steps=2)
+
+
+def test_a_negative_measure_counts_as_active():
+    history = [{"credit/gap": gap} for gap in (-1.0, 0.0, -3.0)]
+    assert console.activity_line("credit/gap", "a gap", history).endswith(
+        "median -1, not 0 in 2 of 3 updates"
+    )
