@@ -42,6 +42,13 @@ for table in "$@"; do
     compare "GRPO: grpo.py" "${early[@]}" --out "$out/early"
     compare "opd: recipes/opd.py --teacher-model $out/early/arms/grpo/seed0/model --group-size 1" \
       "${early[@]}" --tasks-per-update 32 --updates 12 --eval-every 3 --out "$out/opd" ;;
+  larger)
+    once warmstart "${few[@]}" --out "$out/start"
+    once warmstart --model HuggingFaceTB/SmolLM2-360M-Instruct --env searchqa --demonstrations 32 \
+      --steps 24 --no-reading --eval-tasks 8 --out "$out/larger-teacher"
+    once evaluate --env searchqa --model "$out/larger-teacher" --eval-tasks 48 --out "$out/larger-test"
+    compare "opd: recipes/opd.py --teacher-model $out/larger-teacher --group-size 1" "${start[@]}" \
+      --tasks-per-update 16 --minibatch-turns 12 --updates 4 --eval-tasks 48 --seeds 1 --out "$out/larger" ;;
   games)
     compare grpo.py graphopd.py smrc_sd.py uniopsd.py "${real[@]}" --out "$out/games" ;;
   *)
