@@ -12,6 +12,8 @@ compare() { lab compare "$@" --preset laptop --jobs "${JOBS:-0}"; }
 few=(--model HuggingFaceTB/SmolLM2-135M-Instruct --env searchqa --demonstrations 4)
 start=(--env searchqa --model "$out/start")
 early=(--model models/alfworld-early)
+study=("${early[@]}" --updates 12 --eval-split validation --eval-tasks 192 --out "$out/readings")
+braked=("GRPO: grpo.py" "GraphOPD: graphopd.py" "shuffled: graphopd.py --ablation shuffled")
 real=(--env alfworld --model models/alfworld-real --data "$games")
 
 for table in "$@"; do
@@ -31,13 +33,30 @@ for table in "$@"; do
     once teacher "${early[@]}" --out "$out/teacher-early"
     once teacher "${real[@]}" --out "$out/teacher-real"
     once teacher --env alfworld --out "$out/teacher-demonstration" ;;
+  methods)
+    compare "GRPO: grpo.py" "GiGPO: grpo.py --gigpo" "SDAR: sdar.py --distill-coef 0.01" \
+      "GraphOPD: graphopd.py" "SMRC-SD: smrc_sd.py --distill-coef 0.01" "UniOPSD: uniopsd.py" \
+      "${early[@]}" --updates 12 --seeds 5 --out "$out/methods" ;;
+  weights)
+    compare "GRPO: grpo.py" "GiGPO 2: grpo.py --gigpo --omega 2" "SDAR 1: sdar.py --distill-coef 1" \
+      "SMRC-SD 0.1: smrc_sd.py" "SMRC-SD 1: smrc_sd.py --distill-coef 1" "UniOPSD 2: uniopsd.py --omega 2" \
+      "${early[@]}" --updates 12 --out "$out/methods" ;;
+  baselines)
+    compare "GRPO: grpo.py" "OPSD: sdar.py --pg-coef 0 --distill-coef 0.01" \
+      "Skill-GRPO: grpo.py --skill-prompt training" "GRPO+OPSD: sdar.py --gate-beta 0 --distill-coef 0.01" \
+      "Skill-SD: recipes/skill_sd.py" "RLSD: recipes/rlsd.py" \
+      "${early[@]}" --updates 12 --out "$out/methods" ;;
   readings)
-    k3="graphopd.py --kl-estimator k3" k1="graphopd.py --kl-estimator k1"
-    compare "GRPO: grpo.py" "k3 0.05: $k3" "k3 0.5: $k3 --distill-coef 0.5" \
-      "k1 0.05: $k1" "k1 0.5: $k1 --distill-coef 0.5" "skills 0.05: graphopd.py --teacher privileged" \
-      "${early[@]}" --updates 12 --eval-split validation --eval-tasks 192 --out "$out/readings" ;;
+    compare "GRPO: grpo.py" "graphopd.py --"{"kl-estimator k3","kl-estimator k1","teacher privileged"} \
+      "${study[@]}" --seeds 5 ;;
+  masks)
+    compare "GRPO: grpo.py" \
+      "graphopd.py --"{"kl-estimator k3","kl-estimator k1","teacher privileged"}" --distill-coef 0.5 --ablation "{none,shuffled,uniform} \
+      "${study[@]}" ;;
   early)
-    compare "GRPO: grpo.py" "${early[@]}" --out "$out/early" ;;
+    compare "${braked[@]}" "${early[@]}" --seeds 5 --out "$out/early" ;;
+  long)
+    compare "${braked[@]}" "${early[@]}" --updates 72 --out "$out/long" ;;
   opd)
     compare "GRPO: grpo.py" "${early[@]}" --out "$out/early"
     compare "opd: recipes/opd.py --teacher-model $out/early/arms/grpo/seed0/model --group-size 1" \
