@@ -15,6 +15,16 @@ early=(--model models/alfworld-early)
 study=("${early[@]}" --updates 12 --eval-split validation --eval-tasks 192 --out "$out/readings")
 braked=("GRPO: grpo.py" "GraphOPD: graphopd.py" "shuffled: graphopd.py --ablation shuffled")
 real=(--env alfworld --model models/alfworld-real --data "$games")
+smrc_ablations() {  # the method with its weight, and a folder
+  compare "SMRC-SD: $1" "routing only: $1 --context plain" "context only: $1 --routing all" \
+    "FullPath-SD: $1 --routing all --context plain" "random routing: $1 --routing random --context plain" \
+    "${early[@]}" --updates 12 --out "$2"
+}
+uniopsd_ablations() {
+  compare "UniOPSD: $1" "invvar: $1 --weights invvar" "frozen: $1 --weights frozen" \
+    "no teacher: $1 --weights no_teacher" "other task: $1 --context other_task" \
+    "${early[@]}" --updates 12 --out "$2"
+}
 
 for table in "$@"; do
   case "$table" in
@@ -50,9 +60,19 @@ for table in "$@"; do
     compare "GRPO: grpo.py" "graphopd.py --"{"kl-estimator k3","kl-estimator k1","teacher privileged"} \
       "${study[@]}" --seeds 5 ;;
   masks)
-    compare "GRPO: grpo.py" \
-      "graphopd.py --"{"kl-estimator k3","kl-estimator k1","teacher privileged"}" --distill-coef 0.5 --ablation "{none,shuffled,uniform} \
+    compare "GRPO: grpo.py" "graphopd.py --"{"kl-estimator k3","kl-estimator k1","teacher privileged"}{," --distill-coef 0.5"}{," --ablation "{shuffled,uniform}} \
       "${study[@]}" ;;
+  graphopd-ablations)
+    arm="graphopd.py --ablation"
+    compare "GraphOPD: graphopd.py" "divergence only: $arm divergence_only" "structure only: $arm structure_only" \
+      "shuffled: $arm shuffled" "top-k: $arm topk_kl --mask-turns 3" "random-k: $arm random_k --mask-turns 3" \
+      "privileged: graphopd.py --teacher privileged" "${early[@]}" --updates 12 --out "$out/ablations" ;;
+  smrc-ablations)
+    smrc_ablations "smrc_sd.py --distill-coef 0.01" "$out/ablations"
+    smrc_ablations "smrc_sd.py --distill-coef 1" "$out/ablations-tuned" ;;
+  uniopsd-ablations)
+    uniopsd_ablations "uniopsd.py" "$out/ablations"
+    uniopsd_ablations "uniopsd.py --omega 2" "$out/ablations-tuned" ;;
   early)
     compare "${braked[@]}" "${early[@]}" --seeds 5 --out "$out/early" ;;
   long)
