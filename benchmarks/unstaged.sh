@@ -65,7 +65,7 @@ for table in "$@"; do
   graphopd-ablations)
     arm="graphopd.py --ablation"
     compare "GraphOPD: graphopd.py" "divergence only: $arm divergence_only" "structure only: $arm structure_only" \
-      "shuffled: $arm shuffled" "top-k: $arm topk_kl --mask-turns 3" "random-k: $arm random_k --mask-turns 3" \
+      "top-k: $arm topk_kl --mask-turns 3" "random-k: $arm random_k --mask-turns 3" \
       "privileged: graphopd.py --teacher privileged" "${early[@]}" --updates 12 --out "$out/ablations" ;;
   smrc-ablations)
     smrc_ablations "smrc_sd.py --distill-coef 0.01" "$out/ablations"
@@ -89,7 +89,7 @@ for table in "$@"; do
     compare "opd: recipes/opd.py --teacher-model $out/larger-teacher --group-size 1" "${start[@]}" \
       --tasks-per-update 16 --minibatch-turns 12 --updates 4 --eval-tasks 48 --seeds 1 --out "$out/larger" ;;
   games)
-    compare grpo.py graphopd.py smrc_sd.py uniopsd.py "${real[@]}" --out "$out/games" ;;
+    compare grpo.py graphopd.py "${real[@]}" --out "$out/games" ;;
   *)
     echo "There is no table $table." >&2
     exit 2 ;;
