@@ -1,6 +1,6 @@
-"""The papers' motivating observations, read from the runs of benchmarks/comparisons.sh.
+"""The papers' motivating observations, read from the ablations of benchmarks/unstaged.sh.
 
-python -m benchmarks.observations runs/comparisons/alfworld
+python -m benchmarks.observations runs/unstaged/ablations
 
 Each figure is computed per seed, and given as the seeds' mean with its 95% interval.
 """
@@ -95,7 +95,7 @@ def main(folder: Path, /) -> None:
 
     def show(label: str, by_seed: list[float]) -> None:
         if not by_seed:
-            return print(f"{label}: needs two finished runs. See benchmarks/comparisons.sh.")
+            return print(f"{label}: needs two finished runs. See benchmarks/unstaged.sh.")
         estimate = "{:.3g} ({:.3g} to {:.3g})".format(*over_seeds(by_seed))
         print(f"{label}: {estimate}, {len(by_seed)} seeds")
 
