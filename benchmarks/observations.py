@@ -100,6 +100,8 @@ def main(folder: Path, /) -> None:
         print(f"{label}: {estimate}, {len(by_seed)} seeds")
 
     for arm, measures in BY_ARM.items():
+        if not (folder / "arms" / arm).is_dir():
+            continue
         for name, measure in measures.items():
             show(f"{arm}, {name}", values(arm, measure))
     pairs = zip(*(values(arm, entropy_change) for arm in ("top-k", "random-k")), strict=False)

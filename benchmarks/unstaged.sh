@@ -66,7 +66,7 @@ for table in "$@"; do
     arm="graphopd.py --ablation"
     compare "GraphOPD: graphopd.py" "divergence only: $arm divergence_only" "structure only: $arm structure_only" \
       "top-k: $arm topk_kl --mask-turns 3" "random-k: $arm random_k --mask-turns 3" \
-      "privileged: graphopd.py --teacher privileged" "${early[@]}" --updates 12 --out "$out/ablations" ;;
+      "${early[@]}" --updates 12 --out "$out/ablations" ;;
   smrc-ablations)
     smrc_ablations "smrc_sd.py --distill-coef 0.01" "$out/ablations"
     smrc_ablations "smrc_sd.py --distill-coef 1" "$out/ablations-tuned" ;;
