@@ -182,6 +182,11 @@ def _tiny_model(settings: Settings) -> Path:
     return TINY_MODELS / Path(env_loading._family(settings.env)).name
 
 
+def _shipped_model(settings: Settings) -> Path | None:
+    folder = _tiny_model(settings) if settings.model == "tiny" else _model_folder(settings.model)
+    return folder if folder.resolve().parent == TINY_MODELS.resolve() else None
+
+
 def _locate(settings: Settings) -> str:
     name = settings.model
     if name == "tiny" and not _tiny_model(settings).is_dir():

@@ -26,7 +26,7 @@ import env_loading
 import parallel
 from common import Credits, Episode, Policy, Turn
 from envs import BUILT_IN
-from loading import _merged, _tiny_model, _unicode_path, is_out_of_memory, lora_rank
+from loading import _merged, _shipped_model, _unicode_path, is_out_of_memory, lora_rank
 from settings import FORMAT, Settings, flag, read_config
 from worlds import InputError, _check_writable, user_path
 
@@ -136,7 +136,7 @@ class RunFolder:
         return config.get("data_name") or Path(config["settings"]["data"]).name
 
     def starting_model(self, settings: Settings) -> Settings:
-        """The run's own copy of the tiny model, if it has one: the shipped one may have changed."""
+        """The run's own copy of a shipped model, if it has one: a release may have changed that."""
         return replace(settings, model=str(self._start)) if self._start.is_dir() else settings
 
     @_writes
@@ -153,8 +153,8 @@ class RunFolder:
             self._lock()
             self._check_empty()  # another run may have taken it while our model was loading
             self._checkpoint.parent.mkdir()
-            if settings.model == "tiny":
-                shutil.copytree(_tiny_model(settings), self._start)
+            if shipped := _shipped_model(settings):
+                shutil.copytree(shipped, self._start)
             self.save_checkpoint(policy, 0, {})
         first = self.path / "script.py"
         if not first.exists():

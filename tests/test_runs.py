@@ -142,6 +142,17 @@ def test_the_saved_model_loads_in_plain_transformers_with_its_own_defaults(model
         assert getattr(saved, part) == getattr(start, part)
 
 
+def test_a_run_resumes_after_a_release_has_replaced_its_shipped_model(tmp_path, monkeypatch):
+    shipped = shutil.copytree(TINY_MODELS / "alfworld", tmp_path / "models" / "alfworld-early")
+    monkeypatch.setattr("loading.TINY_MODELS", shipped.parent)
+    straight = train(grpo, tmp_path / "straight", model=str(shipped), updates=2)
+    train(grpo, tmp_path / "run", model=str(shipped), updates=1)
+    shutil.copytree(TINY_MODELS / "alfworld-early", shipped, dirs_exist_ok=True)
+    flags = ["--resume", "--out", str(tmp_path / "run"), "--updates", "2"]
+    grpo.main(parse_settings(grpo.Settings, flags))
+    assert distance(straight, load_file(tmp_path / "run/model/model.safetensors")) == 0
+
+
 def test_a_run_stopped_in_its_first_update_resumes_from_another_directory(tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
