@@ -31,7 +31,7 @@ def write(runs: dict[str, list[Path]], differences: list[str], folder: Path) -> 
         f"Success in % on {len(last['tasks'])} {last['split']} tasks at temperature "
         f"{last['temperature']}, with {seeds} seed{'s' * (seeds > 1)}"
     )
-    text = "\n".join([f"{heading}:", "", *_table(rows), "", *_notes(rows, runs)])
+    text = "\n".join([f"{heading}:", "", *_table(rows), "", *_gains(rows), "", *_notes(rows, runs)])
     write_text(folder / "comparison.md", "\n".join([text, "", "```", *differences, "```", ""]))
     write_text(folder / "comparison.json", json.dumps({"arms": rows}, indent=1) + "\n")
     with rc_context(
@@ -48,6 +48,7 @@ def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
         raise InputError("the evaluation tasks have changed between runs. Choose another --out.")
     evaluated = [{each["update"] for each in run} for runs in evaluations.values() for run in runs]
     rows, baseline, shared = [], None, set.intersection(*evaluated)
+    types = np.array([task.get("type", "") for task in everything[0]["tasks"]])
     for name, runs in evaluations.items():
         # Each arm ends where it ends, but all get the same earlier chances to be their best.
         updates = sorted(shared | {runs[0][-1]["update"]})
@@ -58,20 +59,21 @@ def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
             ],
             dtype=np.float64,
         )
-        curves = won.mean(axis=2)
+        curves, gains = won.mean(axis=2), won[:, -1] - won[:, 0]
         row = {
             "name": name,
             "last": _success(won[:, -1])._asdict(),
             "by_seed": curves[:, -1].tolist(),
+            "gain": _paired(gains)._asdict(),
+            "gain_by_type": {x: gains[:, types == x].mean() for x in np.unique(types).tolist()},
             "best": curves.max(axis=1).mean(),
             "updates": updates,
             "curves": curves.tolist(),
         }
         if baseline is None:
             baseline = won[:, -1]
-        else:  # paired: the same seed and the same task
-            mean, low, high = over_seeds_and_tasks(won[:, -1] - baseline)
-            difference = Estimate(mean, max(low, -1), min(high, 1))
+        else:
+            difference = _paired(won[:, -1] - baseline)
             row |= {"difference": difference._asdict(), "verdict": _verdict(difference, len(runs))}
         rows.append(row)
     return rows
@@ -84,6 +86,12 @@ def _success(won: np.ndarray) -> Estimate:
     return Estimate(mean, max(min(low, wilson.low), 0), min(max(high, wilson.high), 1))
 
 
+def _paired(differences: np.ndarray) -> Estimate:
+    """Each is between two plays with the same seed and the same task."""
+    mean, low, high = over_seeds_and_tasks(differences)
+    return Estimate(mean, max(low, -1), min(high, 1))
+
+
 def _verdict(difference: Estimate, seeds: int) -> str:
     if difference.low <= 0 <= difference.high:
         return "within noise"
@@ -92,17 +100,33 @@ def _verdict(difference: Estimate, seeds: int) -> str:
     return "above the baseline" if difference.mean > 0 else "below the baseline"
 
 
-def _table(rows: list[Row]) -> list[str]:
-    def percent(estimate: dict[str, float], sign: str = "") -> str:
-        mean, low, high = (f"{100 * x:{sign}.1f}" for x in estimate.values())
-        return f"{mean} ({low} to {high})"
+def _percent(estimate: dict[str, float], sign: str = "") -> str:
+    mean, low, high = (f"{100 * x:{sign}.1f}" for x in estimate.values())
+    return f"{mean} ({low} to {high})"
 
+
+def _table(rows: list[Row]) -> list[str]:
     cells = [["Arm", "Start", "Last checkpoint", "Less the baseline", "Verdict", "Best"]]
     for row in rows:
         start = np.mean([curve[0] for curve in row["curves"]])
-        difference = percent(row["difference"], "+") if "difference" in row else ""
-        cells.append([row["name"].replace("|", r"\|"), f"{100 * start:.1f}", percent(row["last"])])
+        difference = _percent(row["difference"], "+") if "difference" in row else ""
+        cells.append([row["name"], f"{100 * start:.1f}", _percent(row["last"])])
         cells[-1] += [difference, row.get("verdict", "baseline"), f"{100 * row['best']:.1f}"]
+    return _markdown(cells)
+
+
+def _gains(rows: list[Row]) -> list[str]:
+    """A mean can rise while a type of task falls."""
+    types = list(rows[0]["gain_by_type"]) if len(rows[0]["gain_by_type"]) > 1 else []
+    cells = [["Arm", "Gain over the start", *types]]
+    for row in rows:
+        by_type = (f"{100 * row['gain_by_type'][name]:+.1f}" for name in types)
+        cells.append([row["name"], _percent(row["gain"], "+"), *by_type])
+    return _markdown(cells)
+
+
+def _markdown(cells: list[list[str]]) -> list[str]:
+    cells = [[cell.replace("|", r"\|") for cell in line] for line in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells]

@@ -146,6 +146,20 @@ def test_the_table_pairs_by_seed_and_task_and_keeps_the_best_apart():
         comparison.summarise({"a": baseline, "steady": steady})
 
 
+def test_a_type_that_falls_shows_though_the_mean_rises():
+    def evaluation(update, easy, hard):
+        wins = {"easy": [i < easy for i in range(30)], "hard": [i < hard for i in range(10)]}
+        tasks = [(kind, i, won) for kind in wins for i, won in enumerate(wins[kind])]
+        tasks = [{"id": f"{kind}{i}", "type": kind, "won": won} for kind, i, won in tasks]
+        return {"update": update, "tasks": tasks}
+
+    runs = [[evaluation(0, 6, 5), evaluation(1, easy, 3)] for easy in (21, 27)]
+    (row,) = comparison.summarise({"a": runs})
+    assert row["gain"]["low"] < row["gain"]["mean"] == pytest.approx(0.4)
+    assert row["gain_by_type"] == pytest.approx({"easy": 0.6, "hard": -0.2})
+    assert comparison._gains([row])[-1].endswith("| +60.0 | -20.0 |")
+
+
 @pytest.fixture
 def launched(monkeypatch):
     """The runs that a comparison starts. They run in this process, to spare the imports."""
