@@ -89,7 +89,22 @@ for table in "$@"; do
     compare "opd: recipes/opd.py --teacher-model $out/larger-teacher --group-size 1" "${start[@]}" \
       --tasks-per-update 16 --minibatch-turns 12 --updates 4 --eval-tasks 48 --seeds 1 --out "$out/larger" ;;
   games)
-    compare grpo.py graphopd.py "${real[@]}" --out "$out/games" ;;
+    compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "SMRC-SD: smrc_sd.py --distill-coef 0.01" "UniOPSD: uniopsd.py" \
+      "${real[@]}" --updates 24 --tasks-per-update 16 --minibatch-turns 512 --max-turns 25 --temperature 1.2 \
+      --kl-coef 0 --entropy-coef 0 --invalid-penalty 0 --eval-every 0 --out "$out/games" ;;
+  games-official)  # after `games`
+    once evaluate --env alfworld --data "$games" --model "$out/games/arms/grpo/seed0/model" --engine official \
+      --eval-split valid_seen --max-turns 25 --out "$out/games-official" ;;
+  games-imitation)
+    once warmstart --env alfworld --data "$games" --steps 2000 --out "$out/all-games"
+    once warmstart --env alfworld --data "$games" --demonstrations 100 --steps 2800 --out "$out/more-imitation"
+    once evaluate --env alfworld --data "$games" --model "$out/more-imitation" \
+      --eval-split valid_seen --max-turns 25 --out "$out/more-imitation-seen"
+    for model in models/alfworld-real "$out/all-games"; do
+      for split in valid_seen valid_unseen; do
+        once evaluate --env alfworld --data "$games" --model "$model" --eval-split $split --out "$out/${model##*/}-$split"
+      done
+    done ;;
   *)
     echo "There is no table $table." >&2
     exit 2 ;;

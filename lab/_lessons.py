@@ -6,6 +6,7 @@ A turn without text always shows the demonstrator's own action.
 
 import copy
 import random
+from collections import deque
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
@@ -22,6 +23,7 @@ from worlds import InputError
 _KINDS = ("skills", "path", "path", "peer", "peer")
 _WRONG_TEXTS = 0.4  # of those that name the next action
 _SLIPS = 0.08  # played but never shown, so that the model also sees how to recover
+_SLIPS_AGAIN = 0.4  # after a rejected command, as a model that is stuck does
 _SEARCHED_FOR_A_PATH = 200
 
 
@@ -44,6 +46,7 @@ class Lessons:
         tasks = _in_drawn_order(env.tasks("train"))
         self._wins = read_wins(episodes, env, tasks, prefill or "") if episodes else {}
         self._path = cache(env.reference_path)
+        self._played: deque[str] = deque(maxlen=1000)  # the player's latest actions, in any task
         if episodes:
             source, tasks = "won episodes", [task for task in tasks if task in self._wins]
         elif self._has_player:
@@ -91,15 +94,25 @@ class Lessons:
         world = copy.copy(self.env)
         seen, actions = [world.reset(task)], list[str]()
         while (seen[-1].admissible or self._has_player) and len(actions) < self._settings.max_turns:
-            slips = seen[-1].admissible and (self._random or rng.random() < _SLIPS)
-            actions.append(
-                rng.choice(seen[-1].admissible) if slips else self._decide(task, seen)[1]
-            )
+            if not (action := self._slip(seen, actions, rng)):
+                self._played.append(action := self._decide(task, seen)[1])
+            actions.append(action)
             seen.append(world.step(actions[-1]))
             if seen[-1].won or seen[-1].done:
                 break
         world.close()
         return Shown(task, seen, actions, [""] * len(actions))
+
+    def _slip(self, seen: list[Observation], actions: list[str], rng: random.Random) -> str:
+        """Mostly none. On real data a model often names what is not there, and would be lost if it
+        had never met a refusal. So there, it also plays actions from other situations."""
+        if not (offered := seen[-1].admissible):
+            return ""
+        if self._settings.data != "generated" and self._played:
+            stuck = actions and actions[-1] not in seen[-2].admissible
+            if rng.random() < (_SLIPS_AGAIN if stuck else _SLIPS):
+                return rng.choice(self._played)
+        return rng.choice(offered) if self._random or rng.random() < _SLIPS else ""
 
     def _decide(
         self, task: Task, seen: list[Observation], told: list[str] | None = None

@@ -10,14 +10,14 @@ from safetensors.torch import load_file
 
 import graphopd
 import grpo
-from envs import AlfWorld, SearchQA
+from envs import AlfWorld, SearchQA, Task
 from lab.__main__ import main as lab
 from lab._lessons import Lessons
 from lab._privileged import replay, swapped
 from lab._transcripts import read_wins
 from lab.warmstart import warmstart
 from settings import parse_settings
-from tests.helpers import FLAGS, distance, read_log, small, train, write_rows
+from tests.helpers import FLAGS, distance, read_log, small, train, write_games, write_rows
 from worlds import InputError
 
 NO_PATHS = """
@@ -92,6 +92,23 @@ def test_the_correct_player_wins_every_type_and_sooner_with_a_path():
             turns[told] += [len(seen)] * seen[-1].won
     assert len({task.type for task in tasks}) == 6 and len(turns[False]) == len(turns[True]) == 60
     assert sum(turns[True]) < sum(turns[False])
+
+
+def test_on_real_games_the_model_is_shown_how_to_go_on_after_a_refusal(tmp_path):
+    write_games(tmp_path, count=12)
+    lessons = Lessons(small(data=str(tmp_path), max_turns=15), None, "", False, "")
+    shown = list(islice(lessons.examples(random.Random(0)), 1000))
+    refused = [x for x in shown if x.now.text == "Nothing happens."]
+    assert 0.03 < len(refused) / len(shown) < 0.2
+    assert any(x.history[-1][0] == "Nothing happens." for x in refused)  # twice in a row
+    assert all(lessons.env.parse(x.reply)[0] in x.now.admissible for x in shown)
+
+
+def test_a_refusal_does_not_make_the_player_forget_the_appliance():
+    task = Task("0", "cool some mug and put it in shelf.", "cool")
+    recent = ["You pick up the mug 1 from the cabinet 1.", "Nothing happens."]
+    offered = ["examine mug 1", "go to shelf 1", "go to fridge 1"]
+    assert AlfWorld.scripted_player(task, recent, offered)[1] == "go to fridge 1"
 
 
 def test_with_no_source_the_format_is_taught_or_one_is_asked_for(tmp_path):

@@ -27,6 +27,7 @@ def decide(
     task: "Task", recent: Sequence[str], offered: Sequence[str], told: Sequence[str] = ()
 ) -> tuple[str, str]:
     """A thought and an action. `told` holds the actions of a privileged path or peer."""
+    recent = [x for x in recent if x != "Nothing happens."] or [""]
     thought, action = handle(task, recent, offered, lambda _: APPLIANCES[task.type])
     if action:
         return thought, action
