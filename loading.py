@@ -182,8 +182,13 @@ def _tiny_model(settings: Settings) -> Path:
     return TINY_MODELS / Path(env_loading._family(settings.env)).name
 
 
+def _local_folder(settings: Settings) -> Path:
+    """Where --model would be on this machine. For a model on the hub, it does not exist."""
+    return _tiny_model(settings) if settings.model == "tiny" else _model_folder(settings.model)
+
+
 def _shipped_model(settings: Settings) -> Path | None:
-    folder = _tiny_model(settings) if settings.model == "tiny" else _model_folder(settings.model)
+    folder = _local_folder(settings)
     return folder if folder.resolve().parent == TINY_MODELS.resolve() else None
 
 
@@ -194,7 +199,7 @@ def _locate(settings: Settings) -> str:
             f"no tiny model knows {settings.env}. Give --model a chat model, or the folder made by "
             f"`python -m lab warmstart --env {settings.env}`."
         )
-    folder = _tiny_model(settings) if name == "tiny" else _model_folder(name)
+    folder = _local_folder(settings)
     if (folder / "script.py").is_file() and (folder / "metrics.jsonl").is_file():
         raise InputError(f"--model: {folder} is a run. Its model is {folder / 'model'}.")
     if (folder / "adapter_config.json").is_file():
