@@ -142,9 +142,10 @@ def teacher(settings: Check) -> dict[str, Any]:
     result: dict[str, Any] = {"tasks": len(trial.walks), "valid_share": valid_share}
     result["settings"] = {name: getattr(policy.settings, name) for name in _FLAGS}
     result["rows"] = [
-        {"kind": kind, "text": variant, "success": success_over_tasks([won[kind, variant]])}
-        | {"right_action": bootstrap(right[kind, variant])}
-        for kind, variant in won
+        {"kind": x[0], "text": x[1], "success": success_over_tasks([won[x]])}
+        | {"right_action": bootstrap(right[x]), "success_gain": _lead(won[x], won[_NONE])}
+        | {"right_action_gain": _lead(right[x], right[_NONE])}
+        for x in won
     ]
     result["verdicts"] = {kind: _verdict(kind, won, right) for kind in KINDS}
     write_text(folder / "teacher.json", json.dumps(result, indent=1) + "\n")
@@ -207,23 +208,26 @@ def _thought(reply: str) -> str:
 def _verdict(
     kind: str, won: dict[Condition, list[float]], right: dict[Condition, list[float]]
 ) -> str:
-    """From differences that are paired by task. Success decides if it shows a change."""
-
-    def lead(table: dict[Condition, list[float]], over: Condition) -> Estimate:
-        return bootstrap([a - b for a, b in zip(table[kind, "true"], table[over], strict=True)])
-
+    """Success decides if it shows a change."""
+    true = (kind, "true")
     for measure, table in (("success", won), ("the right action's probability", right)):
-        gain = lead(table, _NONE)
+        gain = _lead(table[true], table[_NONE])
         change = f"The true text changes {measure} by {_points(gain)}"
         if gain.high < 0:
             return f"Harmful. {change}. Teach the model to read it: python -m lab warmstart."
         if gain.low > 0:
             wrong = "corrupted" if (kind, "corrupted") in table else "nonsense"
-            lost = lead(table, (kind, wrong))
+            lost = _lead(table[true], table[kind, wrong])
             reads = lost.low > 0 and lost.mean >= gain.mean / 2
             verdict = "A useful teacher" if reads else "It may react to any text, not read it"
             return f"{verdict}. {change}, and leads the {wrong} one by {_points(lost)}."
-    return f"No use shown. The true text changes success by {_points(lead(won, _NONE))}."
+    change = _points(_lead(won[true], won[_NONE]))
+    return f"No use shown. The true text changes success by {change}."
+
+
+def _lead(these: list[float], those: list[float]) -> Estimate:
+    """Paired by task."""
+    return bootstrap([a - b for a, b in zip(these, those, strict=True)])
 
 
 def _points(estimate: Estimate) -> str:

@@ -31,6 +31,9 @@ def check(tmp_path, monkeypatch, reply_to):
     lab(["teacher", *FLAGS, "--out", str(tmp_path)])
     result = json.loads((tmp_path / "teacher.json").read_text())
     success = {(row["kind"], row["text"]): row["success"][0] for row in result["rows"]}
+    for row in result["rows"]:
+        gain = row["success"][0] - success["none", ""]
+        assert row["success_gain"][0] == pytest.approx(gain)
     return success, {kind: text.split(".")[0] for kind, text in result["verdicts"].items()}
 
 
@@ -65,7 +68,9 @@ def test_a_real_model_is_scored_on_every_environment(tmp_path, env):
     result = _teacher.teacher(_teacher.parse([*flags, "--out", str(tmp_path)]))
     chances = {(row["kind"], row["text"]): row["right_action"].mean for row in result["rows"]}
     assert all(0 <= chance <= 1 for chance in chances.values()) and chances["path", "true"] > 0.2
-    assert chances["path", "true"] != chances["none", ""]
+    gains = {(row["kind"], row["text"]): row["right_action_gain"].mean for row in result["rows"]}
+    gain = chances["path", "true"] - chances["none", ""]
+    assert gain != 0 and gains["path", "true"] == pytest.approx(gain)
 
 
 def test_tasks_without_paths_are_refused(tmp_path, monkeypatch):
