@@ -63,6 +63,7 @@ class Lessons:
             )
         self._random = source.startswith("random")
         self.tasks = tasks[:count]
+        self.reached: set[Task] = set()  # a short warm start gets to only some of them
         self.description = f"{source} on {len(self.tasks)} training tasks"
         self._privileged = Privileged(env, settings.env, self.tasks)
 
@@ -73,6 +74,7 @@ class Lessons:
             turns = 0
             for task in rng.sample(tasks, len(tasks)):
                 shown = self._episode(task, rng)
+                self.reached |= {task} if tasks is self.tasks else set()
                 for turn, reply in enumerate(shown.replies):
                     if reply is not None:
                         turns += 1

@@ -195,7 +195,7 @@ def _validate(policy: Policy, source: Demonstrator | Lessons, settings: Settings
     try:
         name, tasks = "validation tasks", env.tasks("validation")
     except InputError:  # real data often has none
-        shown = set(source.tasks if isinstance(source, Lessons) else env.tasks("train"))
+        shown = source.reached if isinstance(source, Lessons) else set(env.tasks("train"))
         name = "training tasks that were not shown"
         if not (tasks := [task for task in env.tasks("train") if task not in shown]):
             name, tasks = "tasks that it was shown (no others are left)", env.tasks("train")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import graphopd
 import grpo
 from envs import AlfWorld, SearchQA, Task
+from lab import warmstart as warmstarts
 from lab.__main__ import main as lab
 from lab._lessons import Lessons
 from lab._privileged import replay, swapped
@@ -62,6 +63,24 @@ def test_without_text_only_the_paths_of_the_tasks_shown_are_imitated(env):
         action, valid = lessons.env.parse(x.reply)
         assert valid
         assert action.lower() == lessons.env.reference_path(x.task)[len(x.history)].lower()
+
+
+def test_without_a_validation_split_tasks_that_were_never_reached_are_played(
+    models, tmp_path, monkeypatch, capsys
+):
+    def only_training(_, split):
+        if split != "train":
+            raise InputError(f"no {split} split")
+        return known
+
+    known, trained, played = SearchQA().tasks("train"), set(), []
+    turn, play = warmstarts._turn, warmstarts.play_once
+    monkeypatch.setattr(SearchQA, "tasks", only_training)
+    monkeypatch.setattr(warmstarts, "_turn", lambda *x: trained.add(x[2].task) or turn(*x))
+    monkeypatch.setattr(warmstarts, "play_once", lambda *x: played.extend(x[2]) or play(*x))
+    warmstart("searchqa", str(tmp_path), steps=2, model=models["qwen3"], eval_tasks=4)
+    assert "On training tasks that were not shown" in capsys.readouterr().out
+    assert len(played) == 4 and trained and not trained & set(played)
 
 
 def test_a_wrong_action_is_shown_only_where_the_text_names_it():
