@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # The unstaged results in docs/results.md: bash benchmarks/unstaged.sh TABLE...
 # Repeated, it continues. $OUT moves the folders, $JOBS sets the runs at a time, and $GAMES names
-# the folder that holds the official games, which are otherwise fetched.
+# the folder that holds the official games, which are otherwise fetched. $QUESTIONS names a folder
+# of real questions with their corpus.
 set -euo pipefail
 out="${OUT:-runs/unstaged}" games="${GAMES:-official}"
 lab() { python -m lab "$@"; }
@@ -9,7 +10,8 @@ once() {  # the last two arguments are --out and its folder
   [ -n "$(ls -A "${!#}" 2>/dev/null)" ] || lab "$@"
 }
 compare() { lab compare "$@" --preset laptop --jobs "${JOBS:-0}"; }
-few=(--model HuggingFaceTB/SmolLM2-135M-Instruct --env searchqa --demonstrations 4)
+smol=(--model HuggingFaceTB/SmolLM2-135M-Instruct)
+few=("${smol[@]}" --env searchqa --demonstrations 4)
 start=(--env searchqa --model "$out/start")
 early=(--model models/alfworld-early)
 study=("${early[@]}" --updates 12 --eval-split validation --eval-tasks 192 --out "$out/readings")
@@ -37,6 +39,18 @@ for table in "$@"; do
   searchqa)
     once warmstart "${few[@]}" --out "$out/start"
     compare grpo.py sdar.py graphopd.py smrc_sd.py uniopsd.py "${start[@]}" --out "$out/searchqa" ;;
+  questions)
+    task=(--env searchqa --data "${QUESTIONS:?must name a folder of questions}" --dtype float32)
+    once warmstart "${smol[@]}" "${task[@]}" --eval-tasks 24 --out "$out/questions-start"
+    task+=(--model "$out/questions-start")
+    compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "${task[@]}" --micro-batch 4 --seeds 1 --out "$out/questions"
+    once teacher "${task[@]}" --tasks 24 --out "$out/teacher-questions" ;;
+  rooms)
+    task=(--env alfworld --dtype float32)
+    once warmstart "${smol[@]}" "${task[@]}" --demonstrations 12 --eval-tasks 12 --out "$out/rooms-start"
+    task+=(--model "$out/rooms-start")
+    compare "GRPO: grpo.py" "${task[@]}" --updates 4 --eval-tasks 48 --seeds 1 --out "$out/rooms"
+    once teacher "${task[@]}" --tasks 12 --out "$out/teacher-rooms" ;;
   teacher)
     once warmstart "${few[@]}" --out "$out/start"
     once teacher "${start[@]}" --tasks 24 --out "$out/teacher-start"
