@@ -205,6 +205,8 @@ def _validate(policy: Policy, source: Demonstrator | Lessons, settings: Settings
     success = console.success_line({"tasks": [{"won": episode.won} for episode in played]})
     valid = statistics.fmean(turn.valid for turn in turns_of(played))
     console.say(f"On {name}: {valid:.1%} valid replies, success {success}")
+    if not any(episode.won for episode in played):
+        console.say("Warning: RL learns little without wins. Try more --steps or --demonstrations.")
 
 
 def imitate(

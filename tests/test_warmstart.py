@@ -198,6 +198,7 @@ def test_a_chat_model_is_warmed_and_the_printed_command_trains_it(
     printed = capsys.readouterr().out
     assert "won episodes on 1 training task" in printed and "flaws" not in printed
     assert "On validation tasks: 0.0% valid replies, success 0.0% (0 of 2" in printed
+    assert "little without wins" in printed
     weights = load_file(out / "model.safetensors")
     assert distance(weights, load_file(f"{models['qwen3']}/model.safetensors")) > 1e-5
     flags = shlex.split(printed.split("python -m graphopd")[1])
