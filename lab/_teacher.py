@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
-from tqdm import tqdm
-
 import console
 import loading
 from _guards.text import format_warning
@@ -130,11 +128,13 @@ def teacher(settings: Check) -> dict[str, Any]:
     make_folder(folder)
 
     won, right, valid_share = {}, {}, 1.0
-    for condition in tqdm(trial.conditions(), disable=None, leave=False):
+    for condition in trial.conditions():
         reseed(settings, "evaluation")
         won[condition], replies = _play(policy, trial, condition)
         thinks = any(_thought(reply) for reply in replies)
         right[condition] = _right_action(policy, trial, condition, thinks)
+        name = " ".join(reversed(condition)) if condition != _NONE else "no text"
+        console.say(f"  {name}: won {sum(won[condition]):.0f} of {len(trial.walks)}")
         if condition == _NONE:
             parsed = (trial.env.parse(reply, policy.chat.prefill) for reply in replies)
             valid_share = statistics.fmean(valid for _, valid in parsed)
@@ -214,7 +214,7 @@ def _verdict(
         gain = _lead(table[true], table[_NONE])
         change = f"The true text changes {measure} by {_points(gain)}"
         if gain.high < 0:
-            return f"Harmful. {change}. Teach the model to read it: python -m lab warmstart."
+            return f"Harmful. {change}. Teach it more reading: python -m lab warmstart."
         if gain.low > 0:
             wrong = "corrupted" if (kind, "corrupted") in table else "nonsense"
             lost = _lead(table[true], table[kind, wrong])

@@ -37,13 +37,13 @@ def check(tmp_path, monkeypatch, reply_to):
     return success, {kind: text.split(".")[0] for kind, text in result["verdicts"].items()}
 
 
-def test_a_reader_is_a_useful_teacher_of_what_it_reads(tmp_path, monkeypatch):
+def test_a_reader_is_a_useful_teacher_of_what_it_reads(tmp_path, monkeypatch, capsys):
     def copies(prompt):
         told = re.search(r"next action:\n(.*)|\d\. (<answer>.*</answer>)", prompt)
         return told[1] or told[2] if told else GIVE_UP
 
     success, verdicts = check(tmp_path, monkeypatch, copies)
-    assert len(success) == 13
+    assert len(success) == 13 and "  no text: won 0 of 8\n" in capsys.readouterr().out
     assert {x for x in success if success[x] > 0.2} == {("path", "true"), ("peer", "true")}
     useful = "A useful teacher"
     assert verdicts == {"skills": "No use shown", "path": useful, "peer": useful}
