@@ -74,7 +74,8 @@ class Lessons:
             turns = 0
             for task in rng.sample(tasks, len(tasks)):
                 shown = self._episode(task, rng)
-                self.reached |= {task} if tasks is self.tasks else set()
+                if tasks is self.tasks:  # others are only a tokenizer's sample
+                    self.reached.add(task)
                 for turn, reply in enumerate(shown.replies):
                     if reply is not None:
                         turns += 1

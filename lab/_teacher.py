@@ -142,10 +142,15 @@ def teacher(settings: Check) -> dict[str, Any]:
     result: dict[str, Any] = {"tasks": len(trial.walks), "valid_share": valid_share}
     result["settings"] = {name: getattr(policy.settings, name) for name in _FLAGS}
     result["rows"] = [
-        {"kind": x[0], "text": x[1], "success": success_over_tasks([won[x]])}
-        | {"right_action": bootstrap(right[x]), "success_gain": _lead(won[x], won[_NONE])}
-        | {"right_action_gain": _lead(right[x], right[_NONE])}
-        for x in won
+        {
+            "kind": kind,
+            "text": variant,
+            "success": success_over_tasks([won[kind, variant]]),
+            "right_action": bootstrap(right[kind, variant]),
+            "success_gain": _lead(won[kind, variant], won[_NONE]),
+            "right_action_gain": _lead(right[kind, variant], right[_NONE]),
+        }
+        for kind, variant in won
     ]
     result["verdicts"] = {kind: _verdict(kind, won, right) for kind in KINDS}
     write_text(folder / "teacher.json", json.dumps(result, indent=1) + "\n")
