@@ -46,7 +46,8 @@ _LOGGED_GROUPS = 4
 _STOPPED = "Stopped. A script continues with --resume --out FOLDER, and a comparison if repeated."
 _LIMIT_WARNINGS = {
     "train/shortened_share": "Warning: most prompts were shortened. Raise --max-prompt-tokens.",
-    "train/cut_off_share": "Warning: most replies were cut off. Raise --max-new-tokens.",
+    "train/cut_off_share": "Warning: most replies were cut off. Raise --max-new-tokens, or add "
+    "--stop-at-action if they run on after their action (see episodes.jsonl).",
 }
 
 

@@ -212,6 +212,7 @@ def test_trouble_is_counted_and_announced(models, tmp_path, capsys):
     assert (
         printed.count("Raise --max-prompt-tokens") == printed.count("Raise --max-new-tokens") == 1
     )
+    assert "--stop-at-action if they run on" in printed  # the other cause of a cut-off reply
     shares = [last[f"train/{name}_share"] for name in ("tied", "shortened", "valid")]
     assert shares == [1, 1, 0]
 
