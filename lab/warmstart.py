@@ -40,6 +40,7 @@ _OWN_STEPS = 1200
 _SAMPLE = 20_000  # turns from which a tiny model's tokenizer is made
 _TURNS_PER_STEP = 32
 _PRETRAINED_TURNS = 4
+_FIT_TURNS = 16
 _SHAPE: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 _SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 16}
 
@@ -70,7 +71,7 @@ def warmstart(
     Args:
         env: a built-in environment, or your own as FILE.py:Class.
         out: a new folder for the model; by default runs/tiny-ENV, or runs/start-ENV with --model.
-        steps: optimiser steps. By default 40 to 150 of 4 turns with --model, by the number of
+        steps: optimiser steps. By default 80 to 150 of 4 turns with --model, by the number of
             demonstrations, and 1200 to 3000 of 32 turns without.
         seed: of the demonstrations' order, and of new weights.
         model: a chat model on the hub, or its folder. Without one, a tiny model is made.
@@ -116,7 +117,7 @@ def warmstart(
         console.say(f"Imitating {source.description}.")
     make_folder(folder)
     if model:
-        steps = steps or min(max(10 * (demonstrations or 15), 40), 150)
+        steps = steps or min(max(10 * (demonstrations or 15), 80), 150)
         policy = _from_pretrained(source, settings, steps)
     else:
         policy = _from_nothing(source, settings, steps or STEPS.get(env, _OWN_STEPS))
@@ -126,8 +127,9 @@ def warmstart(
         merged = policy.model.requires_grad_(False)
         merged = memory.narrow(merged) if settings.dtype == "bfloat16" else merged
         merged.to(loading.choose_device(device))
-    replies = islice(source.examples(random.Random(seed)), 300)
-    longest = 1 + max(len(policy.chat.encode(example.reply)) for example in replies)
+    examples = list(islice(source.examples(random.Random(seed)), 300))
+    _report_fit(policy, source.env, examples)
+    longest = 1 + max(len(policy.chat.encode(example.reply)) for example in examples)
     flags = ["--env", env, "--model", str(folder)]
     for each in ("data", "goals", "split_by", "retriever", "sandbox"):
         given = chosen[each] != (getattr(Settings, each) if each != "data" else "generated")
@@ -188,6 +190,20 @@ def _from_nothing(source: Demonstrator | Lessons, settings: Settings, steps: int
     known = _PLAYERS[env][1] if env in _PLAYERS and settings.data == "generated" else ""
     model, tokenizer = new_model(source.env, sample, known or _varying_words(sample), seed)
     return imitate(model, tokenizer, source.env, stream, steps, muon=False)
+
+
+def _report_fit(policy: Policy, world: Env, examples: list[Example]) -> None:
+    """A low mean loss can hide a rare step that the model has not learnt, and RL will not try."""
+    plain = (_turn(world, policy, example) for example in examples if not example.privileged)
+    turns = list({(turn.prompt.situation, turn.reply): turn for turn in plain}.values())[
+        :_FIT_TURNS
+    ]
+    chances = [logprobs.sum().exp().item() for logprobs in policy.score(turns)]
+    lowest, reply = min(zip(chances, (turn.reply for turn in turns), strict=True))
+    console.say(
+        f"Probability of {len(turns)} demonstrated replies: {statistics.fmean(chances):.0%} on "
+        f"average, and {lowest:.0%} for the least likely, {reply[:80]!r}"
+    )
 
 
 def _validate(policy: Policy, source: Demonstrator | Lessons, settings: Settings) -> None:

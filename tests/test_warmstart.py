@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 from itertools import islice
 
@@ -81,6 +82,19 @@ def test_without_a_validation_split_tasks_that_were_never_reached_are_played(
     warmstart("searchqa", str(tmp_path), steps=2, model=models["qwen3"], eval_tasks=4)
     assert "On training tasks that were not shown" in capsys.readouterr().out
     assert len(played) == 4 and trained and not trained & set(played)
+
+
+@pytest.mark.parametrize(("steps", "learnt"), [(1, False), (60, True)])
+def test_it_says_whether_the_demonstrations_were_learnt(models, tmp_path, capsys, steps, learnt):
+    few = {"demonstrations": 1, "reading": False, "learning_rate": 1e-2, "eval_tasks": 1}
+    warmstart("searchqa", str(tmp_path), steps, model=models["qwen3"], **few)
+    said = re.search(
+        r"of (\d+) demonstrated .* (\d+)% on .* (\d+)% .*, '(.*)'", capsys.readouterr().out
+    )
+    lessons, _ = examples("searchqa", demonstrations=1)
+    path = lessons.env.reference_path(lessons.tasks[0])
+    assert int(said[1]) == len(path) and said[4] in path
+    assert int(said[2]) >= int(said[3]) and (int(said[2]) > 30) == learnt
 
 
 def test_a_wrong_action_is_shown_only_where_the_text_names_it():
