@@ -49,7 +49,7 @@ for table in "$@"; do
     task=(--env alfworld --dtype float32)
     once warmstart "${smol[@]}" "${task[@]}" --demonstrations 12 --eval-tasks 12 --out "$out/rooms-start"
     task+=(--model "$out/rooms-start")
-    compare "GRPO: grpo.py" "${task[@]}" --updates 4 --eval-tasks 48 --seeds 1 --out "$out/rooms"
+    compare "GRPO: grpo.py" "SMRC-SD: smrc_sd.py" "${task[@]}" --updates 4 --eval-tasks 48 --seeds 1 --out "$out/rooms"
     once teacher "${task[@]}" --tasks 12 --out "$out/teacher-rooms" ;;
   teacher)
     once warmstart "${few[@]}" --out "$out/start"
