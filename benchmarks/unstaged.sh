@@ -34,7 +34,7 @@ for table in "$@"; do
     once warmstart "${few[@]}" --out "$out/start"
     compare graphopd.py "${start[@]}" --out "$out/searchqa" ;;
   imitation)
-    once warmstart "${few[@]}" --steps "${STEPS:-180}" --out "$out/imitation"
+    once warmstart "${few[@]}" --steps "${STEPS:-200}" --out "$out/imitation"
     once evaluate --env searchqa --model "$out/imitation" --out "$out/imitation-test" ;;
   searchqa)
     once warmstart "${few[@]}" --out "$out/start"
