@@ -43,7 +43,8 @@ def update_line(metrics: Record, watched: Iterable[str]) -> str:
         f"tied {metrics['train/tied_share']:4.0%}  entropy {metrics['train/entropy']:.3f}  "
     )
     for name in watched:
-        line += f"{name.rpartition('/')[2]} {metrics.get(name, 0):<7.2g} "
+        value = f"{metrics[name]:.2g}" if name in metrics else "-"
+        line += f"{name.rpartition('/')[2]} {value:<7} "
     return line + f"{metrics['time/update']:.1f} s"
 
 
@@ -99,12 +100,16 @@ def results(before: Record, after: Record) -> str:
 
 
 def activity_line(name: str, meaning: str, history: list[Record]) -> str:
-    values, label = [metrics.get(name, 0) for metrics in history], name.rpartition("/")[2]
-    active = sum(value != 0 for value in values)
+    """Over the updates that have the measure: a ratio to a gradient of 0 is absent, and not 0."""
+    values = [metrics[name] for metrics in history if name in metrics]
+    label, active = name.rpartition("/")[2], sum(value != 0 for value in values)
+    if not values:
+        return f"Warning: no update had {label}, so this part of the method may never have acted."
     if not active:
         return f"Warning: {label} was 0 in every update, so this part of the method never acted."
     median = statistics.median(values)
-    return f"{label} ({meaning}): median {median:.2g}, not 0 in {active} of {len(values)} updates"
+    updates = f"{len(values)} updates" + " that had it" * (len(values) < len(history))
+    return f"{label} ({meaning}): median {median:.2g}, not 0 in {active} of {updates}"
 
 
 def credit_table(episode: Record) -> str:

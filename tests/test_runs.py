@@ -205,10 +205,19 @@ def test_graphopd_warns_when_short_episodes_left_one_step_per_update(tmp_path, c
     assert "Warning: divergence was 0 in every update" in capsys.readouterr().out
 
 
+def test_a_measure_that_an_update_lacks_does_not_count_as_zero():
+    history = [{"distill/grad_ratio": 0.2}, {}, {}, {}, {"distill/grad_ratio": 0.4}]
+    line = console.activity_line("distill/grad_ratio", "a ratio", history)
+    assert line.endswith("median 0.3, not 0 in 2 of 2 updates that had it")
+    names = ("success", "turns", "valid_share", "tied_share", "entropy")
+    metrics = {f"train/{name}": 1 for name in names} | {"update": 1, "time/update": 1, "a/gap": 0}
+    assert "gap 0       grad_ratio -  " in console.update_line(metrics, ["a/gap", *history[0]])
+
+
 def test_trouble_is_counted_and_announced(models, tmp_path, capsys):
     train(smrc_sd, tmp_path, model=models["qwen2"], updates=3, max_turns=1, max_prompt_tokens=140)
     printed, last = capsys.readouterr().out, read_log(tmp_path)[-1]
-    assert "have tied in reward" in printed and "matched_later was 0 in every" in printed
+    assert "have tied in reward" in printed and "no update had matched_later" in printed
     assert (
         printed.count("Raise --max-prompt-tokens") == printed.count("Raise --max-new-tokens") == 1
     )
