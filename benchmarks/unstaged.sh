@@ -13,6 +13,8 @@ compare() { lab compare "$@" --preset laptop --jobs "${JOBS:-0}"; }
 smol=(--model HuggingFaceTB/SmolLM2-135M-Instruct)
 few=("${smol[@]}" --env searchqa --demonstrations 4)
 start=(--env searchqa --model "$out/start")
+short=(--env searchqa --model "$out/short-start")
+short_start() { once warmstart "${few[@]}" --steps 40 --out "$out/short-start"; }
 early=(--model models/alfworld-early)
 study=("${early[@]}" --updates 12 --eval-split validation --eval-tasks 192 --out "$out/readings")
 braked=("GRPO: grpo.py" "GraphOPD: graphopd.py" "shuffled: graphopd.py --ablation shuffled")
@@ -39,6 +41,9 @@ for table in "$@"; do
   searchqa)
     once warmstart "${few[@]}" --out "$out/start"
     compare grpo.py sdar.py graphopd.py smrc_sd.py uniopsd.py "${start[@]}" --out "$out/searchqa" ;;
+  short)
+    short_start
+    compare grpo.py sdar.py graphopd.py smrc_sd.py uniopsd.py "${short[@]}" --seeds 1 --out "$out/short" ;;
   questions)
     task=(--env searchqa --data "${QUESTIONS:?must name a folder of questions}" --dtype float32)
     once warmstart "${smol[@]}" "${task[@]}" --eval-tasks 24 --out "$out/questions-start"
@@ -52,8 +57,8 @@ for table in "$@"; do
     compare "GRPO: grpo.py" "SMRC-SD: smrc_sd.py" "${task[@]}" --updates 4 --eval-tasks 48 --seeds 1 --out "$out/rooms"
     once teacher "${task[@]}" --tasks 12 --out "$out/teacher-rooms" ;;
   teacher)
-    once warmstart "${few[@]}" --out "$out/start"
-    once teacher "${start[@]}" --tasks 24 --out "$out/teacher-start"
+    short_start
+    once teacher "${short[@]}" --tasks 24 --out "$out/teacher-start"
     once teacher "${early[@]}" --out "$out/teacher-early"
     once teacher "${real[@]}" --out "$out/teacher-real"
     once teacher --env alfworld --out "$out/teacher-demonstration" ;;
@@ -96,11 +101,11 @@ for table in "$@"; do
     compare "opd: recipes/opd.py --teacher-model $out/early/arms/grpo/seed0/model --group-size 1" \
       "${early[@]}" --tasks-per-update 32 --updates 12 --eval-every 3 --out "$out/opd" ;;
   larger)
-    once warmstart "${few[@]}" --out "$out/start"
+    short_start
     once warmstart --model HuggingFaceTB/SmolLM2-360M-Instruct --env searchqa --demonstrations 32 \
       --steps 24 --no-reading --eval-tasks 8 --out "$out/larger-teacher"
     once evaluate --env searchqa --model "$out/larger-teacher" --eval-tasks 48 --out "$out/larger-test"
-    compare "opd: recipes/opd.py --teacher-model $out/larger-teacher --group-size 1" "${start[@]}" \
+    compare "opd: recipes/opd.py --teacher-model $out/larger-teacher --group-size 1" "${short[@]}" \
       --tasks-per-update 16 --minibatch-turns 12 --updates 4 --eval-tasks 48 --seeds 1 --out "$out/larger" ;;
   games)
     compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "SMRC-SD: smrc_sd.py --distill-coef 0.01" "UniOPSD: uniopsd.py" \
