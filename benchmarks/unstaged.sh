@@ -10,6 +10,7 @@ once() {  # the last two arguments are --out and its folder
   [ -n "$(ls -A "${!#}" 2>/dev/null)" ] || lab "$@"
 }
 compare() { lab compare "$@" --preset laptop --jobs "${JOBS:-0}"; }
+five=(grpo.py sdar.py graphopd.py smrc_sd.py uniopsd.py)
 smol=(--model HuggingFaceTB/SmolLM2-135M-Instruct)
 few=("${smol[@]}" --env searchqa --demonstrations 4)
 start=(--env searchqa --model "$out/start")
@@ -40,10 +41,10 @@ for table in "$@"; do
     once evaluate --env searchqa --model "$out/imitation" --out "$out/imitation-test" ;;
   searchqa)
     once warmstart "${few[@]}" --out "$out/start"
-    compare grpo.py sdar.py graphopd.py smrc_sd.py uniopsd.py "${start[@]}" --out "$out/searchqa" ;;
+    compare "${five[@]}" "${start[@]}" --out "$out/searchqa" ;;
   short)
     short_start
-    compare grpo.py sdar.py graphopd.py smrc_sd.py uniopsd.py "${short[@]}" --seeds 1 --out "$out/short" ;;
+    compare "${five[@]}" "${short[@]}" --seeds 1 --out "$out/short" ;;
   questions)
     task=(--env searchqa --data "${QUESTIONS:?must name a folder of questions}" --dtype float32)
     once warmstart "${smol[@]}" "${task[@]}" --eval-tasks 24 --out "$out/questions-start"

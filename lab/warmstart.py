@@ -195,9 +195,8 @@ def _from_nothing(source: Demonstrator | Lessons, settings: Settings, steps: int
 def _report_fit(policy: Policy, world: Env, examples: list[Example]) -> None:
     """A low mean loss can hide a rare step that the model has not learnt, and RL will not try."""
     plain = (_turn(world, policy, example) for example in examples if not example.privileged)
-    turns = list({(turn.prompt.situation, turn.reply): turn for turn in plain}.values())[
-        :_FIT_TURNS
-    ]
+    distinct = {(turn.prompt.situation, turn.reply): turn for turn in plain}
+    turns = list(distinct.values())[:_FIT_TURNS]
     chances = [logprobs.sum().exp().item() for logprobs in policy.score(turns)]
     lowest, reply = min(zip(chances, (turn.reply for turn in turns), strict=True))
     console.say(
