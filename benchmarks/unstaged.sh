@@ -58,8 +58,8 @@ for table in "$@"; do
     compare "GRPO: grpo.py" "SMRC-SD: smrc_sd.py" "${task[@]}" --updates 4 --eval-tasks 48 --seeds 1 --out "$out/rooms"
     once teacher "${task[@]}" --tasks 12 --out "$out/teacher-rooms" ;;
   teacher)
-    short_start
-    once teacher "${short[@]}" --tasks 24 --out "$out/teacher-start"
+    once warmstart "${few[@]}" --out "$out/start"
+    once teacher "${start[@]}" --tasks 24 --out "$out/teacher-start"
     once teacher "${early[@]}" --out "$out/teacher-early"
     once teacher "${real[@]}" --out "$out/teacher-real"
     once teacher --env alfworld --out "$out/teacher-demonstration" ;;
