@@ -14,6 +14,7 @@ five=(grpo.py sdar.py graphopd.py smrc_sd.py uniopsd.py)
 smol=(--model HuggingFaceTB/SmolLM2-135M-Instruct)
 few=("${smol[@]}" --env searchqa --demonstrations 4)
 start=(--env searchqa --model "$out/start")
+default_start() { once warmstart "${few[@]}" --out "$out/start"; }
 short=(--env searchqa --model "$out/short-start")
 short_start() { once warmstart "${few[@]}" --steps 40 --out "$out/short-start"; }
 early=(--model models/alfworld-early)
@@ -34,13 +35,13 @@ uniopsd_ablations() {
 for table in "$@"; do
   case "$table" in
   graphopd)
-    once warmstart "${few[@]}" --out "$out/start"
+    default_start
     compare graphopd.py "${start[@]}" --out "$out/searchqa" ;;
   imitation)
     once warmstart "${few[@]}" --steps "${STEPS:-200}" --out "$out/imitation"
     once evaluate --env searchqa --model "$out/imitation" --out "$out/imitation-test" ;;
   searchqa)
-    once warmstart "${few[@]}" --out "$out/start"
+    default_start
     compare "${five[@]}" "${start[@]}" --out "$out/searchqa" ;;
   short)
     short_start
@@ -58,7 +59,7 @@ for table in "$@"; do
     compare "GRPO: grpo.py" "SMRC-SD: smrc_sd.py" "${task[@]}" --updates 4 --eval-tasks 48 --seeds 1 --out "$out/rooms"
     once teacher "${task[@]}" --tasks 12 --out "$out/teacher-rooms" ;;
   teacher)
-    once warmstart "${few[@]}" --out "$out/start"
+    default_start
     once teacher "${start[@]}" --tasks 24 --out "$out/teacher-start"
     once teacher "${early[@]}" --out "$out/teacher-early"
     once teacher "${real[@]}" --out "$out/teacher-real"
