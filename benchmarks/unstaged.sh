@@ -50,13 +50,15 @@ for table in "$@"; do
     task=(--env searchqa --data "${QUESTIONS:?must name a folder of questions}" --dtype float32)
     once warmstart "${smol[@]}" "${task[@]}" --eval-tasks 24 --out "$out/questions-start"
     task+=(--model "$out/questions-start")
-    compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "${task[@]}" --micro-batch 4 --seeds 1 --out "$out/questions"
+    compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "UniOPSD: uniopsd.py" "${task[@]}" \
+      --micro-batch 4 --seeds 1 --out "$out/questions"
     once teacher "${task[@]}" --tasks 24 --out "$out/teacher-questions" ;;
   rooms)
     task=(--env alfworld --dtype float32)
     once warmstart "${smol[@]}" "${task[@]}" --demonstrations 12 --eval-tasks 12 --out "$out/rooms-start"
     task+=(--model "$out/rooms-start")
-    compare "GRPO: grpo.py" "SMRC-SD: smrc_sd.py" "${task[@]}" --updates 4 --eval-tasks 48 --seeds 1 --out "$out/rooms"
+    compare "GRPO: grpo.py" "SMRC-SD: smrc_sd.py" "UniOPSD: uniopsd.py" "${task[@]}" \
+      --updates 4 --eval-tasks 48 --seeds 1 --out "$out/rooms"
     once teacher "${task[@]}" --tasks 12 --out "$out/teacher-rooms" ;;
   teacher)
     default_start
