@@ -21,18 +21,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-import _guards.clashes  # noqa: F401
-import memory
-import parallel
-import passes
-from _plumbing import batching
-from _plumbing.batching import MicroBatch, idle_turns, split_by_length  # noqa: F401
-from _plumbing.similarity import first_alike
-from chat import Chat, Prompt
+from agent_opd import batching, memory, parallel, passes
+from agent_opd.batching import MicroBatch, idle_turns, split_by_length  # noqa: F401
+from agent_opd.chat import Chat, Prompt
+from agent_opd.loading import uses_bfloat16
+from agent_opd.settings import Settings
+from agent_opd.similarity import first_alike
+from agent_opd.stepping import Worlds
 from envs import Env, Observation, Reference, Task
-from loading import uses_bfloat16
-from settings import Settings
-from stepping import Worlds
 
 
 @dataclass(eq=False)  # compared by identity, so that a turn can be a key

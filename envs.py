@@ -8,20 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from footprints import python_footprints, search_footprints, webshop_footprints, word_footprints
-from matchers import match_history, match_search, match_webshop
-from worlds import InputError, user_path
-from worlds.alfworld import _player, download, games, generator, official, solver
-from worlds.alfworld import skills as alfworld_skills
-from worlds.alfworld.twin import Twin
-from worlds.python import problems
-from worlds.python import rules as python_rules
-from worlds.python.interpreter import Interpreter, Limits
-from worlds.searchqa import collection
-from worlds.searchqa import rules as search_rules
-from worlds.searchqa import skills as search_skills
-from worlds.webshop import shop
-from worlds.webshop import skills as webshop_skills
+from agent_opd.footprints import (
+    python_footprints,
+    search_footprints,
+    webshop_footprints,
+    word_footprints,
+)
+from agent_opd.matchers import match_history, match_search, match_webshop
+from agent_opd.worlds import InputError, user_path
+from agent_opd.worlds.alfworld import download, games, generator, official, player, solver
+from agent_opd.worlds.alfworld import skills as alfworld_skills
+from agent_opd.worlds.alfworld.twin import Twin
+from agent_opd.worlds.python import problems
+from agent_opd.worlds.python import rules as python_rules
+from agent_opd.worlds.python.interpreter import Interpreter, Limits
+from agent_opd.worlds.searchqa import collection
+from agent_opd.worlds.searchqa import rules as search_rules
+from agent_opd.worlds.searchqa import skills as search_skills
+from agent_opd.worlds.webshop import shop
+from agent_opd.worlds.webshop import skills as webshop_skills
 
 T = TypeVar("T")
 BUILT_IN = {  # by the name that --env takes; a new one may lie in a folder of worlds/
@@ -157,7 +162,7 @@ class AlfWorld(Env):
 
     role = "You do a household task by acting through text, one action per turn."
     footprints = match_state = None  # they stand in the scripts, as the papers' worked example
-    scripted_player = staticmethod(_player.decide)
+    scripted_player = staticmethod(player.decide)
     default_settings = {
         "paper": {
             "data": "official",

@@ -33,13 +33,12 @@ import torch
 from torch import Tensor
 
 import common
-import experiment
-import memory
+from agent_opd import experiment, memory
+from agent_opd.env_loading import env_member
+from agent_opd.experiment import State
+from agent_opd.footprints import OTHER_ENVS, Footprint, word_footprints  # noqa: F401
+from agent_opd.settings import Settings as SharedSettings
 from common import Credits, Episode, Metrics, MicroBatch, MiniBatch, Policy, Score, Scores
-from env_loading import env_member
-from experiment import State
-from footprints import OTHER_ENVS, Footprint, word_footprints  # noqa: F401
-from settings import Settings as SharedSettings
 
 Ablation = Literal[  # the controls; see `alpha` and section 6
     "none", "divergence_only", "structure_only", "shuffled", "uniform", "topk_kl", "random_k",

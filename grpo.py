@@ -28,10 +28,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import common
-import experiment
+from agent_opd import experiment
+from agent_opd.experiment import State
+from agent_opd.settings import Settings as SharedSettings
 from common import Credits, Episode, Score
-from experiment import State
-from settings import Settings as SharedSettings
 
 
 @dataclass(frozen=True)

@@ -36,13 +36,20 @@ import torch
 from torch import Tensor
 
 import common
-import experiment
+from agent_opd import experiment
+from agent_opd.env_loading import env_member
+from agent_opd.experiment import State
+from agent_opd.matchers import (  # noqa
+    Match,
+    accepted,
+    match_history,
+    match_search,
+    match_webshop,
+    plain_text,
+)
+from agent_opd.settings import Settings as SharedSettings
 from common import Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores, Turn
-from env_loading import env_member
 from envs import Observation, Reference
-from experiment import State
-from matchers import Match, accepted, match_history, match_search, match_webshop, plain_text  # noqa
-from settings import Settings as SharedSettings
 
 
 @dataclass(frozen=True)

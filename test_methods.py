@@ -17,12 +17,12 @@ import grpo
 import sdar
 import smrc_sd
 import uniopsd
+from agent_opd.worlds import InputError
 from common import MiniBatch, Scores
 from envs import Observation, Reference
 from graphopd import Footprint, stationary_distribution
 from recipes import opd, rlsd, skill_sd, vine
 from tests.helpers import batch_from_rows, load_cases, make_episode, make_turn, scores_of, whole
-from worlds import InputError
 
 
 def each(cases):

@@ -36,10 +36,10 @@ import numpy as np
 from torch import Tensor
 
 import common
-import experiment
+from agent_opd import experiment
+from agent_opd.experiment import State, note_diagnostics
+from agent_opd.settings import Settings as SharedSettings
 from common import Credit, Credits, Episode, Score, Turn
-from experiment import State, note_diagnostics
-from settings import Settings as SharedSettings
 
 EPS = 1e-6
 

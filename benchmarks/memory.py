@@ -18,13 +18,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3
 
 import common
 import graphopd
-import loading
-from chat import Prompt
+from agent_opd import loading
+from agent_opd.chat import Prompt
+from agent_opd.estimate import GIB, needs
+from agent_opd.settings import ENVS, Settings, make_settings
 from envs import Observation
-from estimate import GIB, needs
-from lab._speed import bytes_in_use
-from lab._stand_in import SHAPES, shape
-from settings import ENVS, Settings, make_settings
+from lab.check.speed import bytes_in_use
+from lab.check.stand_in import SHAPES, shape
 
 QWEN = {name.removeprefix("Qwen/").removesuffix("-Instruct"): x for name, x in SHAPES.items()}
 SMALL = {

@@ -14,12 +14,12 @@ from typing import Any
 import tyro
 
 import grpo
-from experiment import input_errors_exit
-from lab import real_warmstart
+from agent_opd.experiment import input_errors_exit
+from agent_opd.settings import make_settings
+from agent_opd.worlds.alfworld.official import package_folder
 from lab.evaluate import Evaluation, evaluate
 from lab.intervals import over_seeds_and_tasks
-from settings import make_settings
-from worlds.alfworld.official import package_folder
+from lab.warmstart import real_warmstart
 
 SPLITS = ("valid_seen", "valid_unseen")
 

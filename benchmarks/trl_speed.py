@@ -24,10 +24,10 @@ import tyro
 
 import common
 import grpo
+from agent_opd.loading import TINY_MODELS, load_model
+from agent_opd.settings import make_settings
 from envs import Env, Observation, Task
-from lab.demonstrations import Demonstrator
-from loading import TINY_MODELS, load_model
-from settings import make_settings
+from lab.warmstart.demonstrations import Demonstrator
 
 Measured = tuple[float, int]  # seconds of all updates but the first, and peak kilobytes
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import tyro
 
-from worlds.alfworld.games import SPLITS, Game, read_split, room_of
-from worlds.alfworld.generator import generate_split
-from worlds.alfworld.official import Official, Pool
-from worlds.alfworld.room import TASK_TYPES
-from worlds.alfworld.solver import reference_path
-from worlds.alfworld.twin import Twin
+from agent_opd.worlds.alfworld.games import SPLITS, Game, read_split, room_of
+from agent_opd.worlds.alfworld.generator import generate_split
+from agent_opd.worlds.alfworld.official import Official, Pool
+from agent_opd.worlds.alfworld.room import TASK_TYPES
+from agent_opd.worlds.alfworld.solver import reference_path
+from agent_opd.worlds.alfworld.twin import Twin
 
 
 @dataclass

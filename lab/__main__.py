@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 import tyro
 
-from experiment import input_errors_exit
-from worlds import InputError
+from agent_opd.experiment import input_errors_exit
+from agent_opd.worlds import InputError
 
 _USAGE = """usage: python -m lab COMMAND [--help]
 
@@ -27,15 +27,15 @@ def main(argv: Sequence[str]) -> None:
     sys.argv[0] = f"python -m lab {command}"  # for --help
     match command:  # each is imported late, since some bring in matplotlib
         case "play":
-            from lab import _play
+            from lab import play
 
-            _play.play(_play.parse(arguments))
+            play.play(play.parse(arguments))
         case "evaluate":
             from lab import evaluate
 
             evaluate.evaluate(evaluate.parse(arguments))
         case "report":
-            from lab.report import report
+            from lab.report.command import report
 
             tyro.cli(report, args=arguments)
         case "audit":
@@ -43,21 +43,21 @@ def main(argv: Sequence[str]) -> None:
 
             tyro.cli(audit, args=arguments)
         case "compare":
-            from lab.compare import compare
+            from lab.compare.command import compare
 
             compare(arguments)
         case "warmstart":
-            from lab.warmstart import warmstart
+            from lab.warmstart.command import warmstart
 
             tyro.cli(warmstart, args=arguments)
         case "teacher":
-            from lab import _teacher
+            from lab import teacher
 
-            _teacher.teacher(_teacher.parse(arguments))
+            teacher.teacher(teacher.parse(arguments))
         case "check":
-            from lab import _check
+            from lab.check import command as check
 
-            if not _check.check(_check.parse(arguments)):
+            if not check.check(check.parse(arguments)):
                 sys.exit(1)
         case "-h" | "--help":
             print(_USAGE)

@@ -14,16 +14,16 @@ import torch
 from numpy.typing import ArrayLike
 
 import common
-import console
+from agent_opd import console
+from agent_opd.experiment import evaluation_subset
+from agent_opd.worlds import InputError
 from common import Credits, Episode, Turn
-from experiment import evaluation_subset
 from lab.files import output_file, write_text
 from lab.intervals import bootstrap
 from lab.opinions import fusion_is_off, opinions
 from lab.replay import Point, causal_effects
 from lab.saved_run import SavedRun
 from lab.scripts import BUILT_IN
-from worlds import InputError
 
 Scores = dict[str, dict[Turn, float]]  # by name, how much each turn is said to matter
 # The importance of SMRC-SD and SDAR is GRPO's. Their own opinions are among these diagnostics.

@@ -10,20 +10,18 @@ import torch
 import tyro
 from tqdm import trange
 
-import console
-import estimate
-import loading
-from _guards.text import format_warning
+from agent_opd import console, estimate, loading
+from agent_opd.env_loading import make_env
+from agent_opd.experiment import evaluation_subset, play_once, reseed
+from agent_opd.runfolder import require_empty
+from agent_opd.settings import AnySettings, Settings, parse_settings
+from agent_opd.text import format_warning
+from agent_opd.worlds import user_path
 from common import Episode, Policy, turns_of
-from env_loading import make_env
-from experiment import evaluation_subset, play_once, reseed
 from lab.files import make_folder, write_text
 from lab.intervals import success_over_tasks
-from runfolder import require_empty
-from settings import AnySettings, Settings, parse_settings
-from worlds import user_path
 
-_PLAYING = (  # the shared settings that matter without training
+PLAYING = (  # the shared settings that matter without training
     *("env", "preset", "model", "adapter", "data", "engine", "goals", "split_by", "retriever"),
     *("sandbox", "tool_seconds", "tool_megabytes", "env_seconds", "seed", "device", "dtype"),
     *("max_turns", "history", "max_prompt_tokens", "max_new_tokens", "rollout_batch"),
@@ -48,10 +46,10 @@ class Evaluation(Settings):
 
 
 def parse(argv: Sequence[str]) -> Evaluation:
-    return _parse_for_play(Evaluation, argv, _PLAYING)
+    return parse_for_play(Evaluation, argv, PLAYING)
 
 
-def _parse_for_play(
+def parse_for_play(
     full: type[AnySettings], argv: Sequence[str], shown: Sequence[str]
 ) -> AnySettings:
     hidden: list[Any] = [
@@ -70,7 +68,7 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
     require_empty(folder)
     env = make_env(settings)
     tasks = evaluation_subset(env.tasks(settings.eval_split), settings.eval_tasks)
-    policy = _untrained_policy(settings, device)
+    policy = untrained_policy(settings, device)
     make_folder(folder)
 
     console.say(
@@ -89,7 +87,7 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
             name: _summary([[e for e in play if e.task.type == name] for play in plays])
             for name in sorted({task.type for task in tasks})
         },
-        "settings": {name: getattr(policy.settings, name) for name in _PLAYING},
+        "settings": {name: getattr(policy.settings, name) for name in PLAYING},
         "won": {task.id: [play[i].won for play in plays] for i, task in enumerate(tasks)},
     }
     lines = [json.dumps(_transcript(e, n)) + "\n" for n, play in enumerate(plays) for e in play]
@@ -101,12 +99,12 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
     return result
 
 
-def _untrained_policy(settings: Settings, device: torch.device) -> Policy:
+def untrained_policy(settings: Settings, device: torch.device) -> Policy:
     settings = replace(settings, kl_coef=0, lora_rank=0)  # so no reference, and no new adapter
     config = loading.load_config(settings)
-    settings = loading._with_dtype(settings, config, device)
+    settings = loading.with_dtype(settings, config, device)
     # Of what a run needs, that with the smallest adapter comes closest to training nothing.
-    rows = estimate._fitting_batch(config, settings, False, 1, estimate._free(device))
+    rows = estimate.fitting_batch(config, settings, False, 1, estimate.free_bytes(device))
     policy = Policy(*loading.load_model(settings, device), settings)
     policy._sampler.limit = rows
     return policy

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from worlds import InputError, _check_writable, user_path
+from agent_opd.worlds import InputError, check_writable, user_path
 
 _OF_A_RUN = re.compile(
     r"config\.json|(metrics|episodes|evaluations)\.jsonl|script(-after-update-\d+)?\.py|\.lock"
@@ -36,7 +36,7 @@ def _check_out(path: Path) -> None:
         in_run = all((place.parent / name).is_file() for name in ("config.json", "script.py"))
         if in_run and _OF_A_RUN.fullmatch(place.name):
             raise InputError(f"{place} belongs to a run. Choose another --out.")
-    _check_writable(path)
+    check_writable(path)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -8,7 +8,7 @@ import mpmath
 import numpy as np
 from numpy.typing import ArrayLike
 
-from console import wilson_interval
+from agent_opd.console import wilson_interval
 
 
 class Estimate(NamedTuple):

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 import common
-import memory
-import passes
-from _plumbing.tools import Tools
+from agent_opd import memory, passes
+from agent_opd.experiment import State, training_tasks
+from agent_opd.tools import Tools
 from common import Credits, Episode, Policy
 from envs import Env, Task
-from experiment import State, training_tasks
 from lab.scripts import Rule
 
 WARM_BATCHES = 2

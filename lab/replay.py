@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 
-from _plumbing.tools import Point, Tools
+from agent_opd.tools import Point, Tools
 from common import Policy
 from envs import Env
 

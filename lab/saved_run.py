@@ -12,16 +12,16 @@ import torch
 import tyro
 from transformers import AutoTokenizer
 
-import loading
-from chat import Prompt
+from agent_opd import loading
+from agent_opd.chat import Prompt
+from agent_opd.console import Record
+from agent_opd.env_loading import make_env
+from agent_opd.runfolder import RunFolder, weights_fingerprint
+from agent_opd.settings import Settings, make_settings, read_config
+from agent_opd.worlds import InputError, user_path
 from common import Credit, Credits, Episode, Policy, Turn
-from console import Record
-from env_loading import make_env
 from envs import Env, Observation, Task
-from lab.scripts import Rule, _identify, load_script, split_command
-from runfolder import RunFolder, weights_fingerprint
-from settings import Settings, make_settings, read_config
-from worlds import InputError, user_path
+from lab.scripts import Rule, identify, load_script, split_command
 
 
 class SavedRun:
@@ -33,7 +33,7 @@ class SavedRun:
         with self._reading("config.json"):
             self.method, self._recorded = str(config["method"]), dict(config["settings"])
             self.settings = Settings(**self._shared())  # those of every script
-        self._label, self._kind = _identify(self._script(), self.method)
+        self._label, self._kind = identify(self._script(), self.method)
 
     def settings_for(self, name: str, script: ModuleType) -> Any:
         """For the run's own method, the run's values. For another, the run's shared settings
@@ -69,7 +69,7 @@ class SavedRun:
         return latest or self.path / "script.py"
 
     def env(self) -> Env:
-        return make_env(self.settings, self._folder._data_name())
+        return make_env(self.settings, self._folder.data_name())
 
     def policy(self, latest: bool, device: str = "auto") -> tuple[Policy, int]:
         """The starting weights or the latest checkpoint's, and the updates that they have had."""

@@ -7,9 +7,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from env_loading import _shipped_or_own, import_file
-from settings import Settings
-from worlds import InputError, user_path
+from agent_opd.env_loading import import_file, shipped_or_own
+from agent_opd.settings import Settings
+from agent_opd.worlds import InputError, user_path
 
 BUILT_IN = ("grpo", "graphopd", "smrc_sd", "uniopsd", "sdar")
 _MARKS = {  # a function or setting that only this method has
@@ -52,7 +52,7 @@ def load_script(name: str) -> ModuleType:
 
 def script_path(name: str) -> Path:
     """A file of that name comes first, so that an edited grpo.py is the one that is used."""
-    path, stem = _shipped_or_own(name), name.lower().removesuffix(".py")
+    path, stem = shipped_or_own(name), name.lower().removesuffix(".py")
     if path.is_file():
         return path.resolve()
     if stem in BUILT_IN:
@@ -60,7 +60,7 @@ def script_path(name: str) -> Path:
     raise InputError(f"there is no script {path}. Name a file, or one of {', '.join(BUILT_IN)}.")
 
 
-def _identify(path: Path, name: str) -> tuple[str, str]:
+def identify(path: Path, name: str) -> tuple[str, str]:
     """What to call a script, and which of BUILT_IN's ideas it defines, if any. It is read, not
     run. A copy whose code is unchanged gets the original's name."""
     try:

@@ -13,10 +13,10 @@ The departures listed in grpo.py hold here too.
 from dataclasses import dataclass, replace
 
 import common
-import experiment
+from agent_opd import experiment
+from agent_opd.experiment import State
+from agent_opd.settings import Settings as SharedSettings
 from common import Credits, Episode, Score
-from experiment import State
-from settings import Settings as SharedSettings
 
 
 @dataclass(frozen=True)

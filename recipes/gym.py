@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from agent_opd.worlds import InputError
 from envs import Env, Observation, Task
-from worlds import InputError
 
 if __name__ == "gym":  # --env puts this folder on sys.path, and libraries look for OpenAI's gym
     raise ModuleNotFoundError("No module named 'gym'. Ours is recipes.gym.", name="gym")

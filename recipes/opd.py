@@ -22,11 +22,10 @@ import torch
 from torch import Tensor
 
 import common
-import experiment
-import memory
+from agent_opd import experiment, memory
+from agent_opd.experiment import State, Tools
+from agent_opd.settings import Settings as SharedSettings
 from common import Credit, Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores
-from experiment import State, Tools
-from settings import Settings as SharedSettings
 
 
 @dataclass(frozen=True)

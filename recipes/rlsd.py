@@ -16,10 +16,10 @@ from dataclasses import dataclass
 import numpy as np
 
 import common
-import experiment
+from agent_opd import experiment
+from agent_opd.experiment import State
+from agent_opd.settings import Settings as SharedSettings
 from common import Credit, Credits, Episode, Score
-from experiment import State
-from settings import Settings as SharedSettings
 
 
 @dataclass(frozen=True)

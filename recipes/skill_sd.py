@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 import common
-import experiment
+from agent_opd import experiment
+from agent_opd.experiment import State
+from agent_opd.settings import Settings as SharedSettings
 from common import Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores
-from experiment import State
-from settings import Settings as SharedSettings
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,10 @@ from dataclasses import dataclass
 import numpy as np
 
 import common
-import experiment
+from agent_opd import experiment
+from agent_opd.experiment import State, Tools
+from agent_opd.settings import Settings as SharedSettings
 from common import Credits, Episode, Score
-from experiment import State, Tools
-from settings import Settings as SharedSettings
 
 
 @dataclass(frozen=True)

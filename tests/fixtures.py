@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-import experiment
 import graphopd
+from agent_opd import experiment
 from tests.helpers import FLAGS, files_in, save_random_model
 
 torch.set_num_threads(1)
@@ -75,7 +75,7 @@ def real_questions(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pool():
     pytest.importorskip("alfworld", reason="needs the alfworld package")
-    from worlds.alfworld.official import Pool
+    from agent_opd.worlds.alfworld.official import Pool
 
     pool = Pool()
     yield pool

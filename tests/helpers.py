@@ -16,12 +16,12 @@ import grpo
 import sdar
 import smrc_sd
 import uniopsd
-from chat import Prompt
+from agent_opd.chat import Prompt
+from agent_opd.loading import load_model
+from agent_opd.settings import Settings, make_settings
+from agent_opd.worlds.alfworld.generator import generate_split
 from common import Episode, Policy, Scores, Turn
 from envs import AlfWorld, Observation, Task
-from loading import load_model
-from settings import Settings, make_settings
-from worlds.alfworld.generator import generate_split
 
 ROOT = Path(__file__).parent.parent
 CASES = Path(os.environ.get("OPD_CASES", ROOT / "tests" / "cases"))

@@ -13,22 +13,22 @@ from pathlib import Path
 
 import pytest
 
-import experiment
+from agent_opd import experiment
+from agent_opd.experiment import evaluation_subset
+from agent_opd.settings import Settings, make_settings
+from agent_opd.worlds import InputError
+from agent_opd.worlds.alfworld import download
+from agent_opd.worlds.alfworld.games import read_split, room_of
+from agent_opd.worlds.alfworld.generator import SPLIT_SIZES, generate_split
+from agent_opd.worlds.alfworld.official import Official, game_file
+from agent_opd.worlds.alfworld.official_worker import _answer
+from agent_opd.worlds.alfworld.room import TASK_TYPES
+from agent_opd.worlds.alfworld.skills import BY_TYPE
+from agent_opd.worlds.alfworld.solver import reference_path
+from agent_opd.worlds.alfworld.twin import Twin
 from benchmarks.twin import compare, expert_then_random, sample_games
 from envs import AlfWorld
-from experiment import evaluation_subset
-from settings import Settings, make_settings
 from tests.helpers import act, load_policy, script_replies, small, write_games
-from worlds import InputError
-from worlds.alfworld import download
-from worlds.alfworld._official_worker import _answer
-from worlds.alfworld.games import read_split, room_of
-from worlds.alfworld.generator import SPLIT_SIZES, generate_split
-from worlds.alfworld.official import Official, game_file
-from worlds.alfworld.room import TASK_TYPES
-from worlds.alfworld.skills import BY_TYPE
-from worlds.alfworld.solver import reference_path
-from worlds.alfworld.twin import Twin
 
 
 def wins(game, path):

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import common
+from agent_opd.worlds import InputError
 from lab.audit import audit, hit_at_10, spearman
 from lab.scripts import load_script
 from tests.helpers import ROOT, act, small
-from worlds import InputError
 
 CORRIDOR = """
 import os

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import common
-import experiment
 import grpo
-from chat import Prompt
+from agent_opd import experiment
+from agent_opd.chat import Prompt
+from agent_opd.worlds import InputError
 from envs import AlfWorld, Env, Observation, Task
 from tests.helpers import (
     act,
@@ -23,7 +24,6 @@ from tests.helpers import (
     take_gradient,
     whole,
 )
-from worlds import InputError
 
 ARCHITECTURES = ["qwen2", "qwen3", "gpt2"]
 

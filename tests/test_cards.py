@@ -6,12 +6,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-import loading
-import passes
-from chat import Chat
+from agent_opd import loading, passes
+from agent_opd.chat import Chat
+from agent_opd.worlds import InputError
 from envs import AlfWorld
 from tests.helpers import TEMPLATES, load_policy, sample_batch, small
-from worlds import InputError
 
 
 def first_prompt(chat):

@@ -10,12 +10,12 @@ from transformers import Qwen3Config
 import common
 import graphopd
 import grpo
-import passes
-from lab import _speed, _stand_in, _trials
+from agent_opd import passes
+from agent_opd.runfolder import RunFolder
+from agent_opd.worlds import InputError
 from lab.__main__ import main as lab
-from runfolder import RunFolder
+from lab.check import speed, stand_in, trials
 from tests.helpers import small
-from worlds import InputError
 
 
 def check(folder, *flags):
@@ -41,10 +41,10 @@ def test_the_laptop_preset_holds(tmp_path, capsys):
 def test_without_weights_or_network_random_ones_stand_in(
     tmp_path, monkeypatch, capsys, preset, dtype
 ):
-    narrow = _stand_in.shape(Qwen3Config, 32, 32, 2, 2, 1, head_dim=16, vocab_size=2048)
-    monkeypatch.setitem(_stand_in.SHAPES, "Qwen/narrow", narrow)
+    narrow = stand_in.shape(Qwen3Config, 32, 32, 2, 2, 1, head_dim=16, vocab_size=2048)
+    monkeypatch.setitem(stand_in.SHAPES, "Qwen/narrow", narrow)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
-    monkeypatch.setattr("lab._check._REAL_PROMPT", 100)
+    monkeypatch.setattr("lab.check.command._REAL_PROMPT", 100)
     status, record = check(tmp_path, "--preset", preset, "--model", "Qwen/narrow", "--dtype", dtype)
     assert status == 0 and record["random_weights"] and record["generated_tasks"]
     assert "Random ones of the same shape" in capsys.readouterr().out
@@ -99,7 +99,7 @@ def forget_the_optimiser(monkeypatch):
 
 
 def run_out_of_memory(monkeypatch):
-    monkeypatch.setattr(_speed, "measure", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(speed, "measure", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
 
 
 @pytest.mark.parametrize(
@@ -115,9 +115,9 @@ def run_out_of_memory(monkeypatch):
     ],
 )
 def test_each_trial_can_fail(tmp_path, monkeypatch, capsys, fault, trial):
-    trains = _trials.script_trains  # no fault is in the other three scripts
+    trains = trials.script_trains  # no fault is in the other three scripts
     monkeypatch.setattr(
-        _trials, "script_trains", lambda x, *rest: trains(x, *rest) if x in (grpo, graphopd) else ""
+        trials, "script_trains", lambda x, *rest: trains(x, *rest) if x in (grpo, graphopd) else ""
     )
     monkeypatch.setattr("gc.collect", lambda: 0)
     fault(monkeypatch)
@@ -139,5 +139,5 @@ def test_the_projection():
     settings = small(updates=4, eval_every=2)  # 6 episodes of 3 turns of 6 tokens, with a KL term
     update = 3 * (2 * 6 * 2 + 6 * 100 / 10) + 18 * 106 * (1 / 10 + 1 / 5)
     evaluation = 3 * (6 * 2 + 2 * 100 / 10)
-    hours = _speed.hours(speed, settings, rows=4, length=100, tasks=2)
+    hours = speed.hours(speed, settings, rows=4, length=100, tasks=2)
     assert hours * 3600 == pytest.approx(4 * update + 3 * evaluation)

@@ -9,16 +9,17 @@ import filelock
 import numpy as np
 import pytest
 
-import experiment
 import grpo
-from console import wilson_interval
-from lab import compare, comparison, jobs
+from agent_opd import experiment
+from agent_opd.console import wilson_interval
+from agent_opd.settings import Settings, make_settings, parse_settings
+from agent_opd.worlds import InputError
 from lab.__main__ import main as lab
+from lab.compare import command as compare
+from lab.compare import comparison, jobs
 from lab.intervals import over_seeds, over_seeds_and_tasks, success_over_tasks
 from lab.scripts import load_script
-from settings import Settings, make_settings, parse_settings
 from tests.helpers import FLAGS, ROOT, read_log
-from worlds import InputError
 
 
 @pytest.mark.parametrize("seeds", [3, 5])

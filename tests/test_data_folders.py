@@ -3,12 +3,12 @@
 import pytest
 
 import grpo
-from env_loading import make_env
+from agent_opd.env_loading import make_env
+from agent_opd.worlds import InputError
+from agent_opd.worlds.python import problems
+from agent_opd.worlds.searchqa import collection
 from envs import PythonTool, SearchQA
 from tests.helpers import ROOT, play, small, train, write_rows
-from worlds import InputError
-from worlds.python import problems
-from worlds.searchqa import collection
 
 FOLDERS = ROOT / "tests" / "faults" / "data"
 

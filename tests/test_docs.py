@@ -14,11 +14,12 @@ import pytest
 import common
 import graphopd
 import grpo
-from lab import _check, _play, _teacher, evaluate
+from agent_opd.settings import flag, parse_settings
+from lab import evaluate, play, teacher
 from lab.__main__ import main as lab
+from lab.check import command as check
 from lab.scripts import load_script
 from recipes import dapo, opd, rlsd, skill_sd, vine
-from settings import flag, parse_settings
 from tests.helpers import ROOT, SCRIPTS, distance, make_episode, make_turn, read_log, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,9 +59,9 @@ def test_links_lead_somewhere(page):
 def test_flags_exist(page):
     classes = [
         evaluate.Evaluation,
-        _teacher.Check,
-        _check.Check,
-        _play.Play,
+        teacher.Check,
+        check.Check,
+        play.Play,
         *(x.Settings for x in SCRIPTS),
     ]
     classes += [x.Settings for x in (dapo, opd, rlsd, skill_sd, vine)]

@@ -10,17 +10,17 @@ from safetensors.torch import load_file
 import common
 import graphopd
 import grpo
-import matchers
 import smrc_sd
 import uniopsd
-from env_loading import make_env
+from agent_opd import matchers
+from agent_opd.env_loading import make_env
+from agent_opd.footprints import Footprint, python_footprints, search_footprints, webshop_footprints
+from agent_opd.loading import TINY_MODELS
+from agent_opd.settings import ENVS, parse_settings
+from agent_opd.worlds import InputError
 from envs import Observation, Reference
-from footprints import Footprint, python_footprints, search_footprints, webshop_footprints
-from lab.warmstart import warmstart
-from loading import TINY_MODELS
-from settings import ENVS, parse_settings
+from lab.warmstart.command import warmstart
 from tests.helpers import ROOT, SCRIPTS, distance, make_turn, play, read_log, small, train
-from worlds import InputError
 
 PAGE = (ROOT / "docs" / "your-environment.md").read_text(encoding="utf-8")
 TEA = re.search("```python\n(.*?)```", PAGE, re.DOTALL)[1]

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import experiment
 import grpo
-from env_loading import Checked
+from agent_opd import experiment
+from agent_opd.env_loading import Checked
+from agent_opd.worlds import InputError
 from recipes.gym import Gym, _show
 from tests.helpers import FLAGS, ROOT, read_log
-from worlds import InputError
 
 LAKE = "FrozenLake-v1(is_slippery=False)"
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from benchmarks.observations import _chance_of_larger
 from lab.intervals import _t
 
 STUDENT = {  # count: scipy.stats.t.ppf(0.975, count - 1)
@@ -17,7 +16,3 @@ STUDENT = {  # count: scipy.stats.t.ppf(0.975, count - 1)
 
 def test_students_quantiles():
     assert {count: _t(count) for count in STUDENT} == pytest.approx(STUDENT, rel=1e-12)
-
-
-def test_mann_and_whitneys_statistic_with_ties():
-    assert _chance_of_larger([3, 1, 2, 2, 7], [2, 0, 3, 2]) == 12.5 / 20

@@ -16,19 +16,17 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import common
-import experiment
 import graphopd
 import grpo
-import runfolder
 import uniopsd
-from _guards import signals
+from agent_opd import experiment, runfolder, signals
+from agent_opd.loading import TINY_MODELS
+from agent_opd.settings import parse_settings
+from agent_opd.stepping import Worlds
+from agent_opd.worlds import InputError
 from envs import AlfWorld, SearchQA, Task
 from lab.saved_run import SavedRun
-from loading import TINY_MODELS
-from settings import parse_settings
-from stepping import Worlds
 from tests.helpers import FLAGS, ROOT, SCRIPTS, distance, read_log, train, write_rows
-from worlds import InputError
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 # Short episodes that the tiny model sometimes wins, so that every method has something to do.

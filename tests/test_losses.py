@@ -11,13 +11,13 @@ import grpo
 import sdar
 import smrc_sd
 import uniopsd
+from agent_opd.experiment import evaluation_subset, gradient_norm
+from agent_opd.worlds import InputError
+from agent_opd.worlds.alfworld.room import TASK_TYPES
+from agent_opd.worlds.alfworld.skills import BY_TYPE, GENERAL
 from envs import AlfWorld, Task
-from experiment import evaluation_subset, gradient_norm
 from tests.helpers import load_policy, nudge, sample_batch, small, take_gradient
 from tests.test_backbone import token_by_token
-from worlds import InputError
-from worlds.alfworld.room import TASK_TYPES
-from worlds.alfworld.skills import BY_TYPE, GENERAL
 
 DISTILLERS = [
     (graphopd, {}),

@@ -11,15 +11,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import common
-import estimate
 import graphopd
 import grpo
-import loading
-import memory
 import sdar
 import smrc_sd
 import uniopsd
-from settings import ENVS, make_settings, parse_settings
+from agent_opd import estimate, loading, memory
+from agent_opd.settings import ENVS, make_settings, parse_settings
 from tests.helpers import (
     SCRIPTS,
     distance,

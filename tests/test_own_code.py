@@ -12,13 +12,12 @@ import pytest
 import torch
 
 import common
-import experiment
 import grpo
-from _guards import credit_rule
-from env_loading import make_env
+from agent_opd import credit_rule, experiment
+from agent_opd.env_loading import make_env
+from agent_opd.worlds import InputError
 from lab.files import make_folder, output_file
 from tests.helpers import FLAGS, ROOT, make_episode, make_turn, read_log, small, train
-from worlds import InputError
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 ODD = """

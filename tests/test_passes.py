@@ -8,12 +8,10 @@ import torch
 import transformers
 
 import common
-import estimate
 import grpo
-import loading
-import passes
+from agent_opd import estimate, loading, passes
+from agent_opd.settings import Settings, make_settings, parse_settings
 from envs import SearchQA
-from settings import Settings, make_settings, parse_settings
 from tests.helpers import load_policy, sample_batch, small, take_gradient, train
 
 PROMPTS = [[5, 6, 7, 8, 9, 10], [5, 6, 7, 11], [5, 6, 7, 8, 9, 10], [12, 6], [5, 6, 7, 8]]
@@ -87,7 +85,7 @@ def test_idle_turns_get_no_pass_and_the_gradient_is_the_same(models):
 def test_a_cpu_computes_in_bfloat16_only_where_it_pays(monkeypatch, native, width, given, chosen):
     monkeypatch.setattr(loading, "_has_bfloat16_instructions", lambda: native)
     config = transformers.Qwen3Config(hidden_size=width)
-    assert loading._with_dtype(small(dtype=given), config, torch.device("cpu")).dtype == chosen
+    assert loading.with_dtype(small(dtype=given), config, torch.device("cpu")).dtype == chosen
 
 
 @pytest.mark.parametrize("native", [True, False])
@@ -105,12 +103,12 @@ def test_a_run_keeps_its_dtype_on_another_processor(models, tmp_path, monkeypatc
 
 def test_the_estimate_goes_by_the_prompts_that_the_tasks_make(models):
     settings, env = make_settings(Settings, env="searchqa", model=models["qwen3"]), SearchQA()
-    chat, tasks = loading._open_chat(settings), env.tasks("validation")
+    chat, tasks = loading.open_chat(settings), env.tasks("validation")
     first = len(chat.prompt(env, tasks[0], [], env.reset(tasks[0]), 4096).ids)
-    limit = estimate._with_real_prompts(settings, chat, env, tasks).max_prompt_tokens
+    limit = estimate.with_real_prompts(settings, chat, env, tasks).max_prompt_tokens
     assert 1.5 * first < limit < settings.max_prompt_tokens / 3
     env.reference_path = lambda task: None
-    assert estimate._with_real_prompts(settings, chat, env, tasks) == settings
+    assert estimate.with_real_prompts(settings, chat, env, tasks) == settings
 
 
 @pytest.mark.parametrize("gibibytes, recomputes", [(8, True), (16, False)])

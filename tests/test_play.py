@@ -6,10 +6,10 @@ import re
 import pytest
 
 import graphopd
+from agent_opd.experiment import input_errors_exit
 from common import Policy
 from envs import AlfWorld
-from experiment import input_errors_exit
-from lab import _play
+from lab import play as playing
 from lab.__main__ import main as lab
 from tests.helpers import ROOT
 
@@ -31,13 +31,13 @@ def play(monkeypatch, capsys):
 @pytest.fixture
 def judged(monkeypatch):
     """The batch, the policy and the credits of the latest call of opinions()."""
-    seen, opinions = {}, _play.opinions
+    seen, opinions = {}, playing.opinions
 
     def spy(rules, batch, policy, *more):
         seen.update(batch=batch, policy=policy, credits=opinions(rules, batch, policy, *more))
         return seen["credits"]
 
-    monkeypatch.setattr(_play, "opinions", spy)
+    monkeypatch.setattr(playing, "opinions", spy)
     return seen
 
 

@@ -1,28 +1,24 @@
 """What an environment or a copied script brings is found through it, whatever it is called."""
 
-import os
 import re
 import shutil
-import subprocess
-import sys
 from dataclasses import asdict, dataclass
 
 import pytest
 
 import common
 import envs
-import experiment
 import graphopd
 import grpo
-import passes
 import smrc_sd
-from _guards import clashes
-from env_loading import import_file, make_env
+from agent_opd import experiment, passes
+from agent_opd.env_loading import make_env
+from agent_opd.settings import ENVS, Settings, make_settings, parse_settings
+from agent_opd.worlds import InputError
 from lab import evaluate
 from lab.__main__ import main as lab
-from lab._lessons import Lessons
 from lab.scripts import load_script
-from settings import ENVS, Settings, make_settings, parse_settings
+from lab.warmstart.lessons import Lessons
 from tests.helpers import (
     FLAGS,
     ROOT,
@@ -34,12 +30,11 @@ from tests.helpers import (
     small,
     train,
 )
-from worlds import InputError
 
 CORRIDOR = """
 from envs import Env, Observation, Task
-from footprints import Footprint
-from matchers import Match
+from agent_opd.footprints import Footprint
+from agent_opd.matchers import Match
 
 class Corridor(Env):
     def tasks(self, split):
@@ -181,20 +176,6 @@ def test_the_labs_hidden_flags_follow_the_preset():
 def test_the_early_start_brings_its_own_sizes():
     early = make_settings(Settings, model="models/alfworld-early")
     assert (early.updates, early.kl_coef, make_settings(Settings).updates) == (24, 0, 15)
-
-
-def test_a_users_module_of_one_of_our_names_is_named(tmp_path):
-    (tmp_path / "settings.py").write_text("COLOUR = 'red'\n")
-    script = shutil.copy(grpo.__file__, tmp_path / "mine.py")
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 2 and "settings.py has the name" in done.stderr
-    with pytest.raises(InputError, match="settings.py has the name"):
-        import_file(script)
-    shutil.copy(ROOT / "settings.py", tmp_path)  # an edited copy of ours is meant to replace it
-    assert import_file(script).main
-    plumbing = {path.stem for path in ROOT.glob("*.py")} - {x.__name__ for x in SCRIPTS}
-    assert set(clashes._MODULES.split()) == plumbing - {"test_methods"}
 
 
 def test_train_tasks_takes_types_and_a_count(tmp_path, refusal):

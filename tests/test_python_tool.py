@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from agent_opd.stepping import Worlds
+from agent_opd.worlds import InputError
+from agent_opd.worlds.python import marker
+from agent_opd.worlds.python.interpreter import Interpreter, Limits
+from agent_opd.worlds.python.rules import is_correct, parse_reply
 from envs import PythonTool
-from stepping import Worlds
 from tests.helpers import play, write_rows
-from worlds import InputError
-from worlds.python import _marker
-from worlds.python.interpreter import Interpreter, Limits
-from worlds.python.rules import is_correct, parse_reply
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 
@@ -159,7 +159,7 @@ def test_marking_runs_no_code_and_outlasts_a_huge_power_and_a_signal(tmp_path, m
     code = f"__import__('os').mkdir('{tmp_path}/x')"
     assert not any(is_correct(x, "x + 1") for x in (code, rf"\text{{{code}}} + 1"))
     assert not list(tmp_path.iterdir())
-    child = _marker.equal.__self__._child
+    child = marker.equal.__self__._child
     child._process.kill()
     assert is_correct("1 + x", "x + 1")
     with monkeypatch.context() as patch:

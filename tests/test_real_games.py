@@ -7,8 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from envs import AlfWorld, Task
-from lab import real_warmstart, warmstart
-from lab.muon import Muon
+from lab.warmstart import command as warmstart
+from lab.warmstart import real_warmstart
+from lab.warmstart.muon import Muon
 from tests.helpers import write_games
 
 

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 import common
-import experiment
 import grpo
+from agent_opd import experiment
+from agent_opd.settings import ENVS, parse_settings
+from agent_opd.worlds import InputError
 from envs import AlfWorld
 from lab.__main__ import main as lab
 from recipes import dapo, opd, rlsd, skill_sd, vine
-from settings import ENVS, parse_settings
 from tests.helpers import (
     FLAGS,
     ROOT,
@@ -25,7 +26,6 @@ from tests.helpers import (
     small,
     train,
 )
-from worlds import InputError
 
 RECIPES = {
     "opd": (opd, {"group_size": 1}),

@@ -11,11 +11,10 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import graphopd
+from agent_opd.settings import parse_settings
 from lab.__main__ import main as lab
 from lab.scripts import load_script
-from settings import parse_settings
 from tests.helpers import ROOT, distance, read_log, train
-from tests.interface import names_in
 
 RELEASED = ROOT / "tests" / "released"
 # What that commit logged when it resumed the run.
@@ -28,12 +27,6 @@ def run(tmp_path):
     return shutil.copytree(RELEASED / "run", tmp_path / "run")
 
 
-def test_every_public_name_stays_with_its_arguments_in_order():
-    now = {tuple(words[:2]): words[2:] for words in map(str.split, names_in(ROOT))}
-    for module, name, *arguments in map(str.split, (RELEASED / "interface.txt").open()):
-        assert now[module, name][: len(arguments)] == arguments, (module, name)
-
-
 def test_a_copy_of_a_released_script_learns_what_todays_does(run, tmp_path):
     copied = load_script(str(run / "script.py"))
     chosen = {"max_turns": 8, "max_new_tokens": 16, "group_size": 4, "minibatch_turns": 16}
@@ -44,8 +37,8 @@ def test_a_copy_of_a_released_script_learns_what_todays_does(run, tmp_path):
 
 
 def test_a_stored_run_resumes_as_it_began(run, monkeypatch):
-    monkeypatch.setattr("loading._has_bfloat16_instructions", lambda: True)
-    monkeypatch.setattr("loading._WIDE", 1)  # so a new run would now compute in bfloat16
+    monkeypatch.setattr("agent_opd.loading._has_bfloat16_instructions", lambda: True)
+    monkeypatch.setattr("agent_opd.loading._WIDE", 1)  # so a new run would now compute in bfloat16
     before = json.loads((run / "config.json").read_text())["settings"]
     flags = ["--resume", "--out", str(run), "--updates", "2"]
     graphopd.main(parse_settings(graphopd.Settings, flags))

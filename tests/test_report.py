@@ -16,14 +16,14 @@ from filelock import FileLock
 import common
 import graphopd
 import grpo
-import loading
-from lab import curves, page
+from agent_opd import loading
+from agent_opd.worlds import InputError
 from lab.opinions import opinions
-from lab.report import report
+from lab.report import curves, page
+from lab.report.command import report
 from lab.saved_run import SavedRun
 from lab.scripts import BUILT_IN, load_script
 from tests.helpers import ROOT, SCRIPTS, act, files_in, read_log, train, write_rows
-from worlds import InputError
 
 SEARCH = {"env": "searchqa", "tasks_per_update": 5, "group_size": 6, "max_turns": 4}
 SEARCH |= {"max_new_tokens": 16, "minibatch_turns": 24}

@@ -7,16 +7,12 @@ import torch
 from peft.tuners.lora import LoraLayer
 
 import common
-import estimate
-import experiment
 import grpo
-import passes
-import stepping
-from benchmarks import decode
-from chat import Prompt
+from agent_opd import estimate, experiment, passes, stepping
+from agent_opd.chat import Prompt
+from agent_opd.settings import ENVS, Settings, make_settings, parse_settings
 from envs import AlfWorld
-from lab._stand_in import SHAPES
-from settings import ENVS, Settings, make_settings, parse_settings
+from lab.check.stand_in import SHAPES
 from tests.helpers import distance, load_policy, nudge, read_log, small, train
 
 PROMPTS = [Prompt("", "", list(range(5, 9 + n))) for n in range(7)]
@@ -75,7 +71,7 @@ def test_the_gpu_preset_takes_the_largest_batch_that_fits(env, gibibytes, bfloat
 
     settings, free = make_settings(Settings, "gpu", env=env), gibibytes * 2**30
     config = SHAPES[settings.model]
-    rows = estimate._fitting_batch(config, settings, bfloat16, 16, free)
+    rows = estimate.fitting_batch(config, settings, bfloat16, 16, free)
     assert share(rows) < 1 and share(rows + 1) > 0.9
 
 
@@ -138,12 +134,6 @@ def test_adapters_are_sampled_merged_and_the_base_is_untouched(models):
     sampled = torch.cat([reply.logprobs for reply in replies])
     near, far = (torch.cat(x.score(turns)) - sampled for x in (policy, policy.start))
     assert near.abs().mean() < far.abs().mean() / 10
-
-
-def test_a_decode_step_has_no_more_operations_with_lora():
-    every = (make_settings(Settings, "gpu", dtype="bfloat16", lora_rank=rank) for rank in (16, 0))
-    with_lora, without = (decode._operations_per_step(decode._policy(x)) for x in every)
-    assert 0 < with_lora <= without
 
 
 def test_a_run_shows_its_progress_and_its_expected_end(tmp_path, monkeypatch, capsys):

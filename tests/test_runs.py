@@ -12,19 +12,18 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import common
-import console
-import experiment
 import graphopd
 import grpo
 import sdar
 import smrc_sd
 import uniopsd
+from agent_opd import console, experiment
+from agent_opd.loading import TINY_MODELS
+from agent_opd.settings import make_settings, parse_settings
+from agent_opd.worlds import InputError
 from envs import Task
-from lab.warmstart import warmstart
-from loading import TINY_MODELS
-from settings import make_settings, parse_settings
+from lab.warmstart.command import warmstart
 from tests.helpers import FLAGS, ROOT, distance, read_log, small, train, write_games
-from worlds import InputError
 
 # Large enough for the tiny model to win some episodes and lose others.
 LEARNS = {"env": "searchqa", "max_turns": 4, "max_new_tokens": 16, "group_size": 4}
@@ -144,7 +143,7 @@ def test_the_saved_model_loads_in_plain_transformers_with_its_own_defaults(model
 
 def test_a_run_resumes_after_a_release_has_replaced_its_shipped_model(tmp_path, monkeypatch):
     shipped = shutil.copytree(TINY_MODELS / "alfworld", tmp_path / "models" / "alfworld-early")
-    monkeypatch.setattr("loading.TINY_MODELS", shipped.parent)
+    monkeypatch.setattr("agent_opd.loading.TINY_MODELS", shipped.parent)
     straight = train(grpo, tmp_path / "straight", model=str(shipped), updates=2)
     train(grpo, tmp_path / "run", model=str(shipped), updates=1)
     shutil.copytree(TINY_MODELS / "alfworld-early", shipped, dirs_exist_ok=True)
@@ -174,7 +173,7 @@ def test_a_run_stopped_in_its_first_update_resumes_from_another_directory(tmp_pa
     shutil.copytree(tmp_path / "run" / "model", tmp_path / "start", dirs_exist_ok=True)
     with pytest.raises(InputError, match="starting weights differ"):
         grpo.main(resume)
-    monkeypatch.setattr("loading.TINY_MODELS", tmp_path / "gone")  # a run keeps its tiny model
+    monkeypatch.setattr("agent_opd.loading.TINY_MODELS", tmp_path / "gone")  # a run keeps its own
     grpo.main(parse_settings(grpo.Settings, ["--resume", "--out", str(tmp_path / "straight")]))
 
 
@@ -348,7 +347,7 @@ def test_intervals_and_safe_printing(capsys):
 
 
 def test_warmstart_builds_a_model_that_trains_and_spells_any_text(tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.warmstart._SAMPLE", 1000)
+    monkeypatch.setattr("lab.warmstart.command._SAMPLE", 1000)
     warmstart(out=str(tmp_path / "tiny"), steps=2, eval_tasks=2)
     tokenizer, text = (
         AutoTokenizer.from_pretrained(tmp_path / "tiny"),

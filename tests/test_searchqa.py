@@ -9,14 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from agent_opd.experiment import evaluation_subset
+from agent_opd.worlds import InputError
+from agent_opd.worlds.searchqa import retrievers
+from agent_opd.worlds.searchqa.questions import Passage
+from agent_opd.worlds.searchqa.retrievers import Embedded, Remote
+from agent_opd.worlds.searchqa.rules import exact_match, information, mentions
 from envs import SearchQA
-from experiment import evaluation_subset
 from tests.helpers import play, write_rows
-from worlds import InputError
-from worlds.searchqa import retrievers
-from worlds.searchqa.questions import Passage
-from worlds.searchqa.retrievers import Embedded, Remote
-from worlds.searchqa.rules import exact_match, information, mentions
 
 CORPUS = [
     {"id": "0", "contents": '"Wharf Lights"\nA novel by Ana Röe.'},

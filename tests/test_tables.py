@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from worlds import InputError, hub, tables
-from worlds.tables import read_rows
+from agent_opd.worlds import InputError, hub, tables
+from agent_opd.worlds.tables import read_rows
 
 ROWS = [{"Question": "Où,\nou quand?", "answer": "1"}, {"Question": "b; c", "answer": "2"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

@@ -6,11 +6,11 @@ import re
 import pytest
 import torch
 
+from agent_opd.worlds import InputError
 from common import Policy
 from envs import SearchQA
-from lab import _teacher
+from lab import teacher
 from lab.__main__ import main as lab
-from worlds import InputError
 
 FLAGS = ["--env", "searchqa", "--preset", "laptop", "--tasks", "8"]
 GIVE_UP = "<answer>nobody</answer>"
@@ -65,7 +65,7 @@ def test_reacting_to_the_presence_of_text_is_found_out(
 @pytest.mark.parametrize("env", ["alfworld", "webshop", "python"])
 def test_a_real_model_is_scored_on_every_environment(tmp_path, env):
     flags = ["--env", env, "--preset", "laptop", "--tasks", "2", "--max-turns", "3"]
-    result = _teacher.teacher(_teacher.parse([*flags, "--out", str(tmp_path)]))
+    result = teacher.teacher(teacher.parse([*flags, "--out", str(tmp_path)]))
     chances = {(row["kind"], row["text"]): row["right_action"].mean for row in result["rows"]}
     assert all(0 <= chance <= 1 for chance in chances.values()) and chances["path", "true"] > 0.2
     gains = {(row["kind"], row["text"]): row["right_action_gain"].mean for row in result["rows"]}

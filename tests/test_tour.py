@@ -9,7 +9,7 @@ import pytest
 import common
 import graphopd
 import smrc_sd
-from settings import make_settings
+from agent_opd.settings import make_settings
 from tests.helpers import ROOT
 
 NOTEBOOK = ROOT / "docs" / "tour.ipynb"

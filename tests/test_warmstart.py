@@ -11,16 +11,16 @@ from safetensors.torch import load_file
 
 import graphopd
 import grpo
+from agent_opd.settings import parse_settings
+from agent_opd.worlds import InputError
 from envs import AlfWorld, SearchQA, Task
-from lab import warmstart as warmstarts
 from lab.__main__ import main as lab
-from lab._lessons import Lessons
-from lab._privileged import replay, swapped
-from lab._transcripts import read_wins
-from lab.warmstart import warmstart
-from settings import parse_settings
+from lab.privileged import replay, swapped
+from lab.warmstart import command as warmstarts
+from lab.warmstart.command import warmstart
+from lab.warmstart.lessons import Lessons
+from lab.warmstart.transcripts import read_wins
 from tests.helpers import FLAGS, distance, read_log, small, train, write_games, write_rows
-from worlds import InputError
 
 NO_PATHS = """
 from envs import Env, Observation, Task
@@ -226,8 +226,8 @@ def test_a_chat_model_is_warmed_and_the_printed_command_trains_it(
 def test_flaws_are_planted_only_in_a_demonstration_model(
     tmp_path, capsys, monkeypatch, chosen, flawed
 ):
-    monkeypatch.setattr("lab.warmstart._SAMPLE", 100)
-    monkeypatch.setattr("lab.warmstart.shuffled", lambda stream, _: stream)
+    monkeypatch.setattr("lab.warmstart.command._SAMPLE", 100)
+    monkeypatch.setattr("lab.warmstart.command.shuffled", lambda stream, _: stream)
     warmstart("searchqa", str(tmp_path), steps=1, eval_tasks=1, **chosen)
     assert ("planted flaws" in capsys.readouterr().out) == flawed
 

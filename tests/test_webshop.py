@@ -9,13 +9,13 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from agent_opd.worlds import InputError
+from agent_opd.worlds.webshop import reward
+from agent_opd.worlds.webshop.catalogue import read_products
+from agent_opd.worlds.webshop.goals import Goal, shuffled, synthetic_goals
+from agent_opd.worlds.webshop.shop import Shop, Visit
 from envs import WebShop
 from tests.helpers import CASES, ROOT, load_cases, play
-from worlds import InputError
-from worlds.webshop import reward
-from worlds.webshop.catalogue import read_products
-from worlds.webshop.goals import Goal, shuffled, synthetic_goals
-from worlds.webshop.shop import Shop, Visit
 
 RECORDED = load_cases("webshop") if (CASES / "webshop.json").is_file() else {}
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import common
-import parallel
+from agent_opd import parallel
 from tests.helpers import SCRIPTS, act, small
 
 folder = Path(sys.argv[1])

@@ -1,1 +1,0 @@
-"""What stops a run, or warns its user, before work is lost."""

@@ -1,0 +1,105 @@
+"""Between text and token ids: the chat template, prompts within a limit, and where replies end."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from agent_opd.worlds import InputError
+from envs import Env, Observation, Task
+
+# For templates that print the date. With the real one, a run would change at midnight.
+_TODAY = datetime(2025, 1, 1)
+_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    situation: str  # task, recent turns, observation, admissible actions
+    instruction: str
+    ids: list[int]  # of both, as one user message in the chat template
+    shortened: bool = False
+
+
+class Chat:
+    def __init__(
+        self, tokenizer: Any, model_end_ids: int | list[int] | None, plain_reasoning: bool = False
+    ) -> None:
+        self.tokenizer = tokenizer
+        ends = model_end_ids if isinstance(model_end_ids, list) else [model_end_ids]
+        # Qwen stops on either of two tokens, though its tokenizer names one.
+        self.end_ids = sorted({end for end in [*ends, tokenizer.eos_token_id] if end is not None})
+        special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
+        self.special_ids = {*special, *self.end_ids}
+        # Some models mark their think tags as special, but the instruction has to name them.
+        markers = sorted(set(special.values()) - {"<think>", "</think>"})
+        self._markers = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        jinja = tokenizer.get_chat_template()
+        self._jinja = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), jinja)
+        self.prefill = self._template("\0").rpartition("\0")[2]  # what follows the user's text
+        self._thought_is_closed = plain_reasoning and "</think>" in self.prefill
+
+    def prompt(
+        self,
+        env: Env,
+        task: Task,
+        history: Sequence[tuple[str, str]],
+        now: Observation,
+        limit: int,
+        skills: str = "",
+    ) -> Prompt:
+        """The turn's prompt, in at most `limit` tokens. To fit, the oldest history goes first and
+        then the end of the situation; the task, the instruction and the template always stay."""
+        instruction = env.instruction
+        if self._thought_is_closed:  # so the model cannot be asked to open one
+            instruction = instruction.replace("Reason inside <think></think>", "Reason briefly")
+        for dropped in range(len(history) + 1):
+            situation = env.describe(task, history[dropped:], now)
+            situation = f"{skills}\n\n{situation}" if skills else situation
+            ids = self._message(situation, instruction)
+            if len(ids) <= limit:
+                return Prompt(situation, instruction, ids, shortened=dropped > 0)
+        task_ends = situation.find(task.text, len(skills)) + len(task.text)
+        while len(ids) > limit:
+            if len(situation) <= task_ends:
+                raise InputError(
+                    f"the task {task.id} needs {len(ids)} prompt tokens before anything is "
+                    f"observed. Raise --max-prompt-tokens from {limit}."
+                )
+            situation = situation[: max(task_ends, len(situation) * 9 // 10)]
+            ids = self._message(situation, instruction)
+        return Prompt(situation, instruction, ids, shortened=True)
+
+    def with_privileged(self, prompt: Prompt, text: str, inside: bool) -> Prompt:
+        """A teacher's prompt: the student's whole, with `text` in front of the chat template or
+        `inside` the message, before the instruction. No limit applies, so nothing is cut."""
+        if not text:
+            return prompt
+        if inside:
+            situation = f"{prompt.situation}\n{text}"
+            ids = self._message(situation, prompt.instruction)
+            return replace(prompt, situation=situation, ids=ids)
+        # A BOS token stays first. One that also opens each message, as SmolLM2's, is a role's mark.
+        bos, told = self.tokenizer.bos_token_id, self.encode(self.defuse(f"{text}\n\n"))
+        first = int(prompt.ids[0] == bos and prompt.ids.count(bos) == 1)
+        return replace(prompt, ids=prompt.ids[:first] + told + prompt.ids[first:])
+
+    def encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # tokenizers refuse half a surrogate pair
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def decode(self, reply_ids: list[int]) -> str:
+        return self.tokenizer.decode([token for token in reply_ids if token not in self.end_ids])
+
+    def _message(self, situation: str, instruction: str) -> list[int]:
+        return self.encode(self._template(self.defuse(f"{situation}\n{instruction}")))
+
+    def _template(self, text: str) -> str:
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        message = [{"role": "user", "content": text}]
+        return self.tokenizer.apply_chat_template(message, chat_template=self._jinja, **options)
+
+    def defuse(self, text: str) -> str:
+        """History repeats what the model wrote, where "<|im_end|>" must not end the message."""
+        return self._markers.sub(" ", text)

@@ -1,0 +1,151 @@
+"""Many episodes' worlds, side by side. A world that raises, hangs or dies stops the run.
+
+Its failure must never reach the batch, where it would be scored as the agent's.
+"""
+
+import copy
+import multiprocessing
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
+
+from agent_opd import console
+from agent_opd.worlds import InputError
+from envs import Env, Observation, Reference, Task
+
+T = TypeVar("T")
+# These threads last, since a sandbox may die with the thread that started it. Unlike those of
+# concurrent.futures, one that hangs does not keep the program from ending.
+_pool = cache(ThreadPool)
+_SECONDS_BETWEEN_REPORTS = 60
+
+
+class _TooSlow(BaseException):
+    """Not an Exception, so that an environment's own handlers let it through."""
+
+
+class Worlds:
+    """One shallow copy of `env` per episode. Leaving the `with` block closes them all."""
+
+    def __init__(self, env: Env, seconds: float) -> None:
+        self._env, self._seconds = env, seconds
+        self._playing: dict[Hashable, tuple[Task, Env]] = {}
+        self._waiting: deque[tuple[Hashable, Task]] = deque()
+        self._places, self._turns, self._last_report = 0, 0, time.monotonic()
+
+    def __enter__(self) -> "Worlds":
+        return self
+
+    def __exit__(self, failure: type | None, *_: Any) -> None:
+        closings = [(task, world.close) for task, world in self._playing.values()]
+        if failure is None:
+            self._call(closings)
+        for closing in closings if failure else ():
+            with suppress(InputError):  # the first failure is the one to report
+                self._call_here(*closing, seconds=1)
+
+    def __getitem__(self, episode: Hashable) -> Env:
+        return self._playing[episode][1]
+
+    def privileged(self, tasks: Sequence[Task]) -> list[tuple[Reference | None, str]]:
+        def read(task: Task) -> tuple[Reference | None, str]:
+            return self._env.reference(task), self._env.skills(task)
+
+        return [self._call_here(task, partial(read, task), self._seconds) for task in tasks]
+
+    def reset(self, tasks: dict[Any, Task]) -> list[Observation]:
+        started = {episode: (task, copy.copy(self._env)) for episode, task in tasks.items()}
+        self._playing |= started
+        return self._call([(task, partial(w.reset, task)) for task, w in started.values()])
+
+    def _queue(self, episodes: list[Any], places: int) -> tuple[list[Any], list[Observation]]:
+        """Start as many episodes as there are places. Returns them, and what they see."""
+        self._waiting, self._places = deque((x, x.task) for x in episodes), places
+        return self._refill({})
+
+    def _refill(self, going_on: dict[Any, Observation]) -> tuple[list[Any], list[Observation]]:
+        """Close the other episodes' worlds, and give their places to those that wait."""
+        if self._waiting and (free := min(self._places - len(going_on), len(self._waiting))):
+            ended = [episode for episode in self._playing if episode not in going_on]
+            self._call([(task, world.close) for task, world in map(self._playing.pop, ended)])
+            tasks = dict(self._waiting.popleft() for _ in range(free))
+            going_on = going_on | dict(zip(tasks, self.reset(tasks), strict=True))
+        if going_on and time.monotonic() - self._last_report > _SECONDS_BETWEEN_REPORTS:
+            self._last_report, left = time.monotonic(), len(going_on) + len(self._waiting)
+            console.say(f"  playing: {self._turns} turns so far, {left} episodes to finish")
+        return list(going_on), list(going_on.values())
+
+    def step(self, episodes: Sequence[Hashable], actions: Sequence[str]) -> list[Observation]:
+        self._turns += len(episodes)
+        pairs = zip(map(self._playing.__getitem__, episodes), actions, strict=True)
+        return self._call([(task, partial(world.step, action)) for (task, world), action in pairs])
+
+    def _call(self, calls: list[tuple[Task, Callable[[], T]]]) -> list[T]:
+        if self._env.threads <= 1:
+            return [self._call_here(*call, self._seconds) for call in calls]
+        failed = threading.Event()
+        results = [_pool(self._env.threads).apply_async(_unless, (failed, *call)) for call in calls]
+        try:
+            for (task, _), result in zip(calls, results, strict=True):
+                try:  # they start in order, so this one is running or done
+                    result.get(self._seconds)
+                except multiprocessing.TimeoutError:
+                    _pool.cache_clear()  # that thread is lost
+                    raise _hung(task, self._seconds) from None
+        finally:
+            failed.set()
+        return [result.get() for result in results]
+
+    def _call_here(self, task: Task, function: Callable[[], T], seconds: float) -> T:
+        try:
+            with _alarm(seconds):
+                return _named(task, function)
+        except _TooSlow:
+            raise _hung(task, seconds) from None
+
+
+def _unless(failed: threading.Event, task: Task, function: Callable[[], T]) -> Any:
+    return None if failed.is_set() else _named(task, function)
+
+
+def _named(task: Task, function: Callable[[], T]) -> T:
+    try:
+        return function()
+    except InputError as error:
+        raise InputError(
+            str(error) if task.id in str(error) else f"task {task.id}: {error}"
+        ) from error
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"the environment raised {error!r} on the task {task.id}. Mend it, then use --resume."
+        ) from error
+
+
+def _hung(task: Task, seconds: float) -> InputError:
+    return InputError(
+        f"the environment did not answer in {seconds:g} s on the task {task.id}. Mend it or raise "
+        "--env-seconds, then use --resume."
+    )
+
+
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    def ring(*_: Any) -> None:
+        raise _TooSlow
+
+    if not hasattr(signal, "SIGALRM") or threading.current_thread() != threading.main_thread():
+        yield  # Windows has no alarm, and only the main thread can hear one
+        return
+    before = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)

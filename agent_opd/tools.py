@@ -1,0 +1,120 @@
+"""What a credit rule can ask for beyond its batch. A run and the lab both supply it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tqdm import trange
+
+import common
+from agent_opd import loading, memory, parallel
+from agent_opd.stepping import Worlds
+from agent_opd.worlds import InputError
+from common import Episode, Policy, Turn
+from envs import Env, Observation
+
+_TRIES = 8  # samples in which to find another action, before a branch is dropped
+
+Point = tuple[Episode, int]  # a turn of an episode, by its index
+
+
+@dataclass
+class Tools:
+    """The fifth argument of a `credit` that has one called `tools`."""
+
+    env: Env
+    policy: Policy
+    settings: Any  # the rule's own
+
+    @cached_property
+    def teacher(self) -> Policy:
+        """A second, frozen model: the one that the rule's setting `teacher_model` names."""
+        if not (name := getattr(self.settings, "teacher_model", "")):
+            raise InputError("tools.teacher needs the rule's setting --teacher-model.")
+        own = replace(self.policy.settings, kl_coef=0)
+        loaded = replace(own, model=name, lora_rank=0, adapter="", gradient_checkpointing=False)
+        try:
+            loading.load_config(loaded)
+            tokenizer = loading.open_chat(loaded).tokenizer
+            if tokenizer.get_vocab() != self.policy.chat.tokenizer.get_vocab():
+                raise InputError(
+                    f"{name} has another tokenizer than the student, so it cannot score the "
+                    "student's tokens. Choose a teacher of the same family."
+                )
+            model, tokenizer = loading.load_model(loaded, self.policy.model.device)
+        except InputError as error:
+            cause = str(error).removeprefix("--model: ").replace("--model", "--teacher-model")
+            raise InputError(f"--teacher-model: {cause}") from error
+        teacher = Policy(model, tokenizer, own)
+        model.requires_grad_(False)
+        if loading.uses_bfloat16(own, model.device):
+            memory.narrow(model)
+        return teacher
+
+    def play_from(self, points: Sequence[Point], otherwise: bool = False) -> list[Episode | None]:
+        """For each (episode, i): a new episode that repeats the first i turns, and from there
+        lets the policy play on. With `otherwise`, turn i takes another action than it did, and
+        the result is None if the policy offers none."""
+        return parallel.spread(lambda mine: self._play_all(mine, otherwise), points)
+
+    def _play_all(self, points: list[Point], otherwise: bool) -> list[Episode | None]:
+        settings, played = self.policy.settings, list[Episode | None]()
+        size, max_turns = settings.rollout_batch, settings.max_turns
+        for start in trange(0, len(points), size, desc="playing on", leave=False, disable=None):
+            recorded = {}
+            for episode, index in points[start : start + size]:
+                if not 0 <= index < len(episode.turns):
+                    raise InputError(f"play_from(): an episode has no turn of index {index}.")
+                recorded[replace(episode, turns=episode.turns[:index])] = episode.turns[index]
+            with Worlds(self.env, settings.env_seconds) as worlds:
+                _replay(worlds, recorded)
+                seen = {branch: turn.observation for branch, turn in recorded.items()}
+                if otherwise:
+                    departed = _act_otherwise(self.policy, worlds, recorded)
+                    seen = {branch: branch.turns[-1].outcome for branch in departed}
+                playing = [x for x in seen if not (x.turns and x.is_over(max_turns))]
+                now = [seen[branch] for branch in playing]
+                common.play_on(self.policy, worlds, playing, now, settings.temperature, max_turns)
+            played += [branch if branch in seen else None for branch in recorded]
+        return played
+
+
+def _replay(worlds: Worlds, recorded: dict[Episode, Turn]) -> None:
+    """Take each branch's earlier actions again, up to the turn that it will replace."""
+
+    def check(branch: Episode, index: int, seen: Observation) -> None:
+        if seen != [*branch.turns, recorded[branch]][index].observation:
+            raise InputError(
+                f"the task {branch.task.id} gave another observation at turn {index + 1} for the "
+                "same actions. Playing on from a turn needs an environment that repeats itself."
+            )
+
+    first = worlds.reset({branch: branch.task for branch in recorded})
+    for branch, seen in zip(recorded, first, strict=True):
+        check(branch, 0, seen)
+    for index in range(max(len(branch.turns) for branch in recorded)):
+        going = [branch for branch in recorded if index < len(branch.turns)]
+        outcomes = worlds.step(going, [branch.turns[index].action for branch in going])
+        for branch, seen in zip(going, outcomes, strict=True):
+            check(branch, index + 1, seen)
+
+
+def _act_otherwise(policy: Policy, worlds: Worlds, recorded: dict[Episode, Turn]) -> list[Episode]:
+    """Add to each branch a turn with another action. Returns the branches that found one."""
+    found: dict[Episode, Turn] = {}
+    for _ in range(_TRIES):
+        if not (looking := [branch for branch in recorded if branch not in found]):
+            break
+        sampled = policy.sample([recorded[branch].prompt for branch in looking], temperature=1.0)
+        for branch, reply_ids in zip(looking, sampled, strict=True):
+            reply = policy.chat.decode(reply_ids)
+            action, valid = worlds[branch].parse(reply, policy.chat.prefill)
+            if action != recorded[branch].action:
+                found[branch] = replace(
+                    recorded[branch], reply_ids=reply_ids, reply=reply, action=action, valid=valid
+                )
+    outcomes = worlds.step(list(found), [turn.action for turn in found.values()])
+    for (branch, turn), outcome in zip(found.items(), outcomes, strict=True):
+        branch.turns.append(replace(turn, outcome=outcome))
+    return list(found)

@@ -1,0 +1,95 @@
+"""The rules for text: finding the code or the answer in a reply, and marking the answer."""
+
+import re
+import textwrap
+from fractions import Fraction
+
+from agent_opd.worlds.python import marker
+
+SKILLS = (
+    "[Privileged skills]\n"
+    "Let the interpreter do every calculation, however easy it looks, and print each result.\n"
+    "Before you answer, read the problem again and check that no step of it is left."
+)
+_BLOCK = re.compile(
+    r"<python>(?P<code>.*?)</python>|```py(?:thon)?[ \t]*\n(?P<fenced>.*?)```"
+    r"|<answer>(?P<answer>.*?)</answer>",
+    re.DOTALL | re.IGNORECASE,
+)
+_THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL | re.IGNORECASE)
+_ANSWER_LINE = re.compile(r"^[*# ]*(?:final )?answer\**:(.+)", re.MULTILINE | re.IGNORECASE)
+_NUMBER = re.compile(
+    r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+|/0*[1-9]\d*)?|[-+]?\.\d+"
+    r"|[-+]?\d(?:\.\d+)?[eE][-+]\d{1,3}",
+    re.ASCII,
+)
+_UNIT = re.compile(r"(?<=\d) [a-z]{3}[a-z ]*$")
+# math-verify would drop these words as units, and add up numbers that stand side by side.
+_NOT_ONE_NUMBER = re.compile(r"\b(?:or|not|hundred|thousand|[a-z]{1,6}illion)\b|^\d+(?: \d+)+$")
+_ANOTHER_CHOICE = re.compile(r"(?<![\w(])\(?[A-D][.):]|^\W*(?:or|and)\b|(?:\bor |^\W*)[A-D]$")
+
+
+def parse_reply(reply: str, prefill: str = "", answer_line: bool = False) -> tuple[str, bool]:
+    """The first block outside the thought as the action; valid if there is exactly one. Or else
+    a boxed answer or, with `answer_line`, what follows "Answer:"."""
+    begun = "<think>" * (prefill.count("<think>") > prefill.count("</think>"))
+    before, _, after = _THOUGHT.sub("", begun + reply).rpartition("</think>")  # one never opened
+    reply = after if after.strip() else before
+    blocks = list(_BLOCK.finditer(reply))
+    if not blocks:
+        answers = _boxed(reply) or (_ANSWER_LINE.findall(reply) if answer_line else [])
+        return (f"<answer>{answers[-1].strip()}</answer>", True) if answers else ("", False)
+    if (answer := blocks[0]["answer"]) is not None:
+        return f"<answer>{answer.strip()}</answer>", len(blocks) == 1
+    code = blocks[0]["code"] or blocks[0]["fenced"] or ""
+    code = re.sub(r"\A\s*```\w*\n|```\s*\Z", "", code)  # a fence within the tags
+    return f"<python>{textwrap.dedent(code).strip()}</python>", len(blocks) == 1
+
+
+def is_correct(prediction: str, answer: str) -> bool:
+    """A choice compares by its letter, and plain numbers by their exact value, so 025 is 25.
+    All else is left to math-verify."""
+    prediction, answer = _undress(prediction), _undress(answer)
+    if gold := re.fullmatch(r"\(?([A-D])\)?", _unwrap(answer)):
+        letter = re.fullmatch(r"\(?([A-Da-d])(?:[.):](\s.*)?)?", _unwrap(prediction), re.DOTALL)
+        if not letter or _ANOTHER_CHOICE.search(letter[2] or ""):
+            return False
+        return letter[1].upper() == gold[1]
+    if (number := as_number(answer)) is not None:
+        if _NOT_ONE_NUMBER.search(prediction):
+            return False
+        if (predicted := as_number(prediction := _UNIT.sub("", prediction))) is not None:
+            return predicted == number
+    return bool(prediction) and (prediction == answer or marker.equal(prediction, answer))
+
+
+def as_number(text: str) -> Fraction | None:
+    """The value of a plain number or fraction. Not of a mixed number, nor of a calculation."""
+    text = _unwrap(text).replace("{,}", ",").replace("−", "-").removesuffix(".")
+    text = re.sub(r"\\?[$%]|\\[!,]", "", text)
+    text = re.sub(r"(?<!\d)\\d?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text).strip()
+    return Fraction(text.replace(",", "")) if len(text) < 100 and _NUMBER.fullmatch(text) else None
+
+
+def _undress(text: str) -> str:
+    """Without its box, Markdown's emphasis, LaTeX's delimiters and a closing full stop."""
+    text = re.sub(r"\\?\$|(?<!\\)\\[()\[\]]", "", (_boxed(text) or [text])[-1])
+    text = re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", text)  # as in 1 200
+    text = text.replace("°", r"^\circ")
+    return text.strip().removesuffix(".").strip("*_` \n").removesuffix(".")
+
+
+def _unwrap(text: str) -> str:
+    text = (_boxed(text) or [text])[-1]
+    return re.sub(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r"\1", text).strip()
+
+
+def _boxed(text: str) -> list[str]:
+    """What each closed box holds, however deep its braces nest."""
+    contents, opened = [], []
+    for brace in re.finditer(r"\\boxed\s*\{|\\.|[{}]", text) if "\\boxed" in text else ():
+        if brace[0] == "{" or brace[0].startswith("\\boxed"):
+            opened.append(brace)
+        elif brace[0] == "}" and opened and (start := opened.pop())[0] != "{":
+            contents.append(text[start.end() : brace.start()])
+    return contents

@@ -1,0 +1,115 @@
+"""Questions and passages, from the layouts of FlashRAG, Search-R1, SDAR and HotpotQA."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_opd.worlds import InputError
+from agent_opd.worlds.split_files import Table, data_set_of, is_corpus
+from agent_opd.worlds.tables import Row, _holds, read_rows
+
+_QUESTION = ("question", "env_kwargs.question")
+_ANSWERS = ("golden_answers", "env_kwargs.ground_truth.target", "reward_model.ground_truth.target")
+
+
+@dataclass(frozen=True)
+class Passage:
+    contents: str  # the title in double quotes, a newline, the text
+    id: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.contents.partition("\n")[0].strip().removeprefix('"').removesuffix('"')
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answers: list[str]
+    source: str  # the data set
+    supporting_titles: list[str]
+    supporting_ids: list[str]  # of passages; without them, all under those titles support it
+
+    @property
+    def id(self) -> str:
+        """From the content, as the files' own ids repeat across data sets or are missing."""
+        digest = hashlib.sha256(repr((self.text, self.answers)).encode()).hexdigest()
+        return f"{self.source}/{digest[:16]}"
+
+
+def question_files(paths: list[Path]) -> dict[str, list[Path]]:
+    """By split, going by the files' names alone."""
+    found = question_tables([Table(path, Path(path.name), data_set_of(path)) for path in paths])
+    return {split: [table.path for table in tables] for split, tables in found.items()}
+
+
+def question_tables(tables: list[Table]) -> dict[str, list[Table]]:
+    """By split. Questions whose place names none are a test. A data set without test questions is
+    tested on its dev ones, as in the papers."""
+    tested = [table.family for table in tables if table.split == "test"]
+    found: dict[str, list[Table]] = {}
+    for table in (table for table in tables if not is_corpus(table.path)):
+        if table.split or _holds(table.path, *_QUESTION):
+            stands_in = table.split == "validation" and table.family not in tested
+            found.setdefault("test" if stands_in else table.split or "test", []).append(table)
+    if not found:
+        raise InputError("--data has no file of questions, such as test.jsonl.")
+    return found
+
+
+def _answers(row: Row) -> list[str]:
+    fields = (*_ANSWERS, "answers", "answer")
+    if isinstance(cell := row.get(*fields), str) and re.fullmatch(r"(?s)\s*\[.*\]\s*", cell):
+        with suppress(ValueError, RecursionError):  # a list, as CSV holds one
+            row = Row(row.where, {_ANSWERS[0]: json.loads(cell)})
+    answers = row.texts(*fields)
+    if not any(answer.strip() for answer in answers):
+        raise row.error('it has no "golden_answers"')
+    if re.fullmatch(r"""\[(['"].*['"]|[\d.]+([, ]+[\d.]+)+)\]""", answers[0].strip(), re.DOTALL):
+        raise row.error("its answers are a list written as text; use a JSON list, or one answer")
+    return answers
+
+
+def parse_question(row: Row, data_set: str) -> Question:
+    text, answers = row.text(*_QUESTION), _answers(row)
+    source = "".join(row.texts("data_source", "env_kwargs.data_source")).strip().lower()
+    facts = _pairs(row, "supporting_facts", "sent_id")
+    titles = row.texts("metadata.supporting_titles") or [title for title, _ in facts]
+    ids = row.texts("metadata.supporting_ids")
+    return Question(text, answers, source or data_set, list(dict.fromkeys(titles)), ids)
+
+
+def own_passages(row: Row) -> Iterator[Passage]:
+    """The paragraphs that a question carries with it."""
+    for title, sentences in _pairs(row, "context", "sentences", "content"):
+        text = " ".join(Row(row.where, {"context": sentences}).texts("context"))
+        yield Passage(f'"{title}"\n{" ".join(text.split())}')
+
+
+def _pairs(row: Row, name: str, *second: str) -> list[tuple[str, object]]:
+    """HotpotQA's own files hold (title, x) pairs; the copies on the hub hold two columns."""
+    value = row.get(name, f"metadata.{name}") or []
+    try:
+        if isinstance(value, dict):
+            columns = Row(row.where, value)
+            value = zip(columns.texts("title"), columns.get(*second) or [], strict=True)
+        return [(row.as_text(title, name), x) for title, x in value]
+    except (TypeError, ValueError):
+        raise row.error(f'its "{name}" does not pair each title with its {second[0]}') from None
+
+
+def read_questions(path: Path, data_set: str = "") -> Iterator[tuple[Question, Row]]:
+    data_set = data_set or data_set_of(path)
+    return ((parse_question(row, data_set), row) for row in read_rows(path))
+
+
+def parse_passage(row: Row) -> Passage:
+    if row.get("contents") is None and row.get("text"):
+        contents = f'"{"".join(row.texts("title"))}"\n{row.text("text")}'
+    else:
+        contents = row.text("contents")
+    return Passage(contents, "".join(row.texts("id")))

@@ -1,0 +1,47 @@
+"""The protocol's rules for text: parsing a reply, showing passages, and exact match."""
+
+import json
+import re
+import string
+from collections.abc import Iterable
+
+from agent_opd.worlds.searchqa.questions import Passage
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def parse_reply(reply: str) -> tuple[str, bool]:
+    """The action, in lower-case tags, and whether the reply opens exactly one block."""
+    end = "</search>" if "</search>" in reply else "</answer>"
+    cut = "".join(reply.partition(end)[:2])
+    for tag in ("search", "answer"):
+        if block := re.search(f"<{tag}>(.*?)</{tag}>", cut, re.DOTALL | re.IGNORECASE):
+            opened = re.findall("<search>|<answer>", reply, re.IGNORECASE)
+            return f"<{tag}>{block[1].strip()}</{tag}>", len(opened) == 1
+    return "", False
+
+
+def information(passages: list[Passage]) -> str:
+    """As JSON, like the papers' code: the model sees escapes for newlines and accented letters."""
+    text = "".join(f"Doc {n}: {p.contents.strip()}\n" for n, p in enumerate(passages, 1))
+    return f"<information>{json.dumps({'result': text})}</information>"
+
+
+def normalise(text: str) -> str:
+    return " ".join(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split())
+
+
+def exact_match(prediction: str, answers: Iterable[str]) -> bool:
+    """An answer that normalises to nothing, such as "A" or "The The", must be spelt out."""
+
+    def key(text: str) -> str:
+        words = " ".join(text.lower().translate(_NO_PUNCTUATION).split())
+        return normalise(text) or words or text.strip()
+
+    return bool(prediction.strip()) and key(prediction) in map(key, answers)
+
+
+def mentions(text: str, phrases: Iterable[str]) -> bool:
+    """One of the phrases occurs as whole words. One that normalises to nothing never does."""
+    words = f" {normalise(text)} "
+    return any(phrase and f" {phrase} " in words for phrase in map(normalise, phrases))

@@ -1,0 +1,1 @@
+"""lab check: try a preset on this machine before a long job."""

@@ -1,0 +1,1 @@
+"""lab compare: train scripts over several seeds, and tell differences from noise."""

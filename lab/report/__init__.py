@@ -1,0 +1,1 @@
+"""lab report: one page with runs' curves and each method's credit."""

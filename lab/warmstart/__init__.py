@@ -1,0 +1,1 @@
+"""lab warmstart: teach a model an environment by imitation."""
