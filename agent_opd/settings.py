@@ -99,6 +99,7 @@ class Settings:
 
     stop_at_action: bool = False  # end a reply with its action's closing tag, to save decode steps
     plain_reasoning: bool = False  # ask for no <think> tags if the chat template has closed them
+    exact_actions: bool = False  # keep an action's case and allow Chinese; the papers do neither
 
     # What is trained on.
 
@@ -136,6 +137,11 @@ class Settings:
     def needs_groups(self) -> bool:
         """A script that learns without comparing rewards may say no."""
         return True
+
+    @property
+    def plays_shipped_model(self) -> bool:
+        """A run's folder may hold any weights under a shipped model's name."""
+        return self.model == "tiny" and not (self.adapter or self.resume)
 
     def require_flags_of(self, family: str) -> None:
         for name, env in _ONLY_FOR.items():
