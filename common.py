@@ -1,12 +1,14 @@
-"""The backbone that every method shares: rollouts, log-probabilities, advantages, GRPO's loss.
+"""The backbone that every method shares: the model, rollouts, advantages and GRPO's loss.
 
 An update plays each of a few tasks several times. One play is an *episode*, and a task's episodes
 form a *group*. Every *turn* is one training example: a prompt of its own and a sampled reply.
 A *teacher* is the same model, shown *privileged* text that the student never sees or, in GraphOPD,
-with its earlier weights.
+with its earlier weights. One optimiser step learns from a *mini-batch* of episodes, which is fed
+through in *micro-batches* of turns.
 
-One optimiser step learns from a *mini-batch*, which is fed through in *micro-batches*.
-Calls of `parallel` share work among GPUs, and do nothing more with one.
+Four helpers change no result beyond rounding, and need not be opened: `loading` finds and checks
+models, `memory` keeps them within memory, `passes` lets turns share the text that they begin with,
+and `parallel` shares work among GPUs (with one, `spread(f, x)` is `f(x)`, and `share(x)` is `x`).
 Axes: N reply tokens (several turns', laid end to end), V vocabulary.
 """
 
@@ -14,21 +16,23 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from agent_opd import batching, memory, parallel, passes
-from agent_opd.batching import MicroBatch, idle_turns, split_by_length  # noqa: F401
+from agent_opd import loading, memory, parallel, passes
 from agent_opd.chat import Chat, Prompt
-from agent_opd.loading import uses_bfloat16
 from agent_opd.settings import Settings
 from agent_opd.similarity import first_alike
 from agent_opd.stepping import Worlds
 from envs import Env, Observation, Reference, Task
+
+# 1. Records.
 
 
 @dataclass(eq=False)  # compared by identity, so that a turn can be a key
@@ -61,7 +65,8 @@ class Episode:
         return any(turn.outcome.won for turn in self.turns)
 
     def is_over(self, max_turns: int) -> bool:
-        return self.won or self.turns[-1].outcome.done or len(self.turns) >= max_turns
+        ended = any(turn.outcome.done for turn in self.turns[-1:])
+        return self.won or ended or len(self.turns) >= max_turns
 
 
 @dataclass
@@ -87,17 +92,55 @@ class Scores:
 
 Credits = dict[Turn, Credit]
 Metrics = dict[str, float]
+Playing = dict[Episode, Observation]  # episodes under way, with what each now sees
 Score = Callable[..., list[Tensor]]  # Policy.score, as `credit` gets it
 
 
+# 2. The model: load it, sample replies, score them, and take an optimiser step.
+
+
+def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
+    """A chat model such as Qwen, and its tokenizer. Under LoRA, only the adapters will train."""
+    narrow_base = loading.lora_rank(settings) and loading.uses_bfloat16(settings, device)
+    with loading.located(settings) as name:  # a folder, or a name on the Hugging Face hub
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=torch.float32,  # in bfloat16, steps of 1e-6 would be rounded away
+            device_map={"": "cpu" if narrow_base else device},  # it may fit only once narrowed
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        loading.check_model(name, model, tokenizer, report["missing_keys"])
+    if settings.gradient_checkpointing:
+        memory.checkpoint_layers(model)
+    if settings.adapter:
+        model = loading.with_adapter(model, settings)
+    elif rank := settings.lora_rank:
+        from peft import LoraConfig, get_peft_model  # slow to import
+
+        lora = LoraConfig(
+            task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(settings.seed)  # the same start in every process, and on a resume
+            model = get_peft_model(model, lora)
+    return (memory.narrow(model) if narrow_base else model).to(device), tokenizer
+
+
 class Policy:
-    """A chat model that samples replies, scores them, and takes optimiser steps."""
+    """The one model that samples, is scored and is trained."""
 
     def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
         self.model = model.eval()  # for good: with dropout, equal weights would score unequally
         self.chat = Chat(tokenizer, model.generation_config.eos_token_id, settings.plain_reasoning)
-        self.settings, self._sampler = settings, passes._Sampler(self.chat)
-        self.own_generation_config = passes._set_sampling_defaults_aside(model)  # top-k and such
+        self.settings, self.rollout_batch = settings, settings.rollout_batch
+        # The model's own top-k, top-p and penalties would sample from what we do not score.
+        self.own_generation_config = model.generation_config
+        model.generation_config = GenerationConfig()
+        self.bfloat16 = loading.uses_bfloat16(settings, model.device)  # to compute in
+        self.autocast = partial(torch.autocast, model.device.type, torch.bfloat16, self.bfloat16)
         self.vocabulary = len(model.get_output_embeddings().weight)
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         rate, decay = settings.learning_rate, settings.weight_decay
@@ -107,21 +150,46 @@ class Policy:
     def frozen(self) -> "Policy":
         """A copy whose weights stay as they are now."""
         snapshot = copy.copy(self)
-        bfloat16 = uses_bfloat16(self.settings, self.model.device)
-        snapshot.model = memory.frozen_copy(self.model, bfloat16)
+        snapshot.model = memory.frozen_copy(self.model, self.bfloat16)
         return snapshot
 
     def sample(self, prompts: list[Prompt], temperature: float) -> list[list[int]]:
-        return self._sampler(self.model, [x.ids for x in prompts], temperature, self.settings)
+        """One reply per prompt, up to and including its end token. Temperature 0 is greedy."""
+        generate = partial(self._generate, temperature=temperature)
+        replies, self.rollout_batch = memory.halving(generate, prompts, self.rollout_batch)
+        return replies
+
+    @torch.no_grad()
+    def _generate(self, prompts: list[Prompt], temperature: float) -> list[list[int]]:
+        rows, chat, at_action = [x.ids for x in prompts], self.chat, self.settings.stop_at_action
+        ids, attended = passes.pad(rows, "left", self.model.device)  # so all replies start level
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
+        with self.autocast():
+            output = self.model.generate(
+                input_ids=ids,
+                attention_mask=attended,
+                **(sampling if temperature > 0 else {"do_sample": False}),
+                max_new_tokens=self.settings.max_new_tokens,
+                eos_token_id=chat.end_ids,
+                pad_token_id=chat.end_ids[0],
+                stopping_criteria=[partial(chat.action_is_over, ids.shape[1])] * at_action,
+                **passes.prompt_cache(self.model, rows, self.bfloat16),
+            )
+        return [chat.up_to_end(row, at_action) for row in output[:, ids.shape[1] :].tolist()]
 
     def forward(self, turns: Sequence[Turn]) -> Scores:
-        """Score the sampled replies, with gradient."""
+        """Score the sampled replies, with gradient. Each is read after its own prompt, and the
+        state at position i predicts token i + 1. Equal predictions are made only once."""
         prompts, replies = [t.prompt.ids for t in turns], [t.reply_ids for t in turns]
-        # Turns repeat, so only the distinct predictions are made. `copies` spreads them over N.
-        hidden, sampled, copies = passes._predictions(self.model, prompts, replies, self.settings)
+        inputs, predicting, sampled, copies = passes.pack(self.model, prompts, replies)
+        with self.autocast():
+            states = self.model.get_decoder()(**inputs, use_cache=False).last_hidden_state
+        hidden = states.flatten(0, 1)[predicting]  # just before each of the `sampled` tokens
 
         def distribution(rows: slice | Tensor) -> Tensor:
-            logits = passes.logits(self.model, hidden[rows], self.settings)  # [rows, V]
+            with self.autocast():
+                logits = self.model.get_output_embeddings()(hidden[rows])  # [rows, V]
+            logits = loading.as_the_model_scales(logits, self.model).float()  # Qwen does not
             return (logits / self.settings.temperature).log_softmax(dim=-1)
 
         def logprob_and_entropy(rows: slice) -> Tensor:
@@ -129,7 +197,7 @@ class Policy:
             entropy = -(logprobs.exp() * logprobs).sum(dim=-1, keepdim=True)
             return torch.cat([logprobs.gather(-1, sampled[rows, None]), entropy], dim=-1)
 
-        both = memory.in_chunks(logprob_and_entropy, len(sampled), self.vocabulary)[copies]
+        both = memory.in_chunks(logprob_and_entropy, len(sampled), self.vocabulary)[copies]  # N, 2
         return Scores(both[:, 0], both[:, 1], lambda rows: distribution(copies[rows]))
 
     def tell(self, turn: Turn, privileged: str, inside: bool = False) -> Turn:
@@ -137,15 +205,22 @@ class Policy:
         That stands in front of the prompt or, if `inside`, just before its closing instruction."""
         return replace(turn, prompt=self.chat.with_privileged(turn.prompt, privileged, inside))
 
-    @torch.no_grad()
     def score(
         self, turns: Sequence[Turn], privileged: Sequence[str] | None = None, inside: bool = False
     ) -> list[Tensor]:
-        """Each turn's log-probabilities of its sampled ids, under the weights as they are now.
-        With one privileged text per turn, this is a teacher's pass."""
+        """Each turn's log-probabilities of its sampled ids, under the weights as they are now and
+        without gradient. With one privileged text per turn, this is a teacher's pass."""
         if privileged is not None:
             turns = [self.tell(*pair, inside) for pair in zip(turns, privileged, strict=True)]
-        return parallel.spread(lambda mine: batching.score(self, mine), turns)
+        return parallel.spread(self._score, turns)
+
+    @torch.no_grad()
+    def _score(self, turns: list[Turn]) -> list[Tensor]:
+        scored: dict[Turn, Tensor] = {}
+        for part in split_by_prefix(turns, self.settings.micro_batch):
+            logprobs = self.forward(part).logprobs.cpu().split([len(t.reply_ids) for t in part])
+            scored.update(zip(part, map(torch.clone, logprobs), strict=True))
+        return [scored[turn] for turn in turns]
 
     def warm_up(self, update: int) -> None:
         """The learning rate rises from 0 over the warm-up's updates, and then stays."""
@@ -164,6 +239,9 @@ class Policy:
         return {"train/grad_norm": norm.item() if finite else 0, "train/skipped_share": 1 - finite}
 
 
+# 3. Rollouts: reset, generate, step.
+
+
 def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -> list[Episode]:
     """A training batch: a group of episodes per task, with the log-probabilities of every turn."""
     privileged = Worlds(env, settings.env_seconds).privileged(tasks)
@@ -172,11 +250,9 @@ def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
         for group, (task, (path, skills)) in enumerate(zip(tasks, privileged, strict=True))
         for _ in range(settings.group_size)
     ]
-    batch = parallel.spread(
-        lambda mine: play(policy, env, mine, settings.temperature, settings), batch
-    )
+    batch = parallel.spread(lambda x: play(policy, env, x, settings.temperature, settings), batch)
     turns = turns_of(batch)
-    old = passes._known_logprobs([turn.reply_ids for turn in turns]) or policy.score(turns)
+    old = policy.score(turns)
     start = policy.start.score(turns) if policy.start else old
     for turn, logprobs, start_logprobs in zip(turns, old, start, strict=True):
         turn.logprobs, turn.start_logprobs = logprobs, start_logprobs
@@ -186,37 +262,35 @@ def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
 def play(
     policy: Policy, env: Env, episodes: list[Episode], temperature: float, settings: Settings
 ) -> list[Episode]:
-    """Fill in the episodes' turns. A rollout batch of them play side by side."""
+    """Fill in the episodes' turns. When one ends, one that waits takes its place in the batch."""
+    waiting, playing, places = episodes, Playing(), policy.rollout_batch
     with Worlds(env, settings.env_seconds) as worlds:  # a copy of env for each episode
-        playing, seen = worlds._queue(episodes, places=policy._sampler.batch(settings))
-        play_on(policy, worlds, playing, seen, temperature, settings.max_turns)
+        while playing or waiting:
+            starting, waiting = waiting[: places - len(playing)], waiting[places - len(playing) :]
+            playing |= zip(starting, worlds.reset({e: e.task for e in starting}), strict=True)
+            playing = take_turn(policy, worlds, playing, temperature, settings.max_turns)
     return episodes
 
 
-def play_on(
-    policy: Policy,
-    worlds: Worlds,
-    playing: list[Episode],
-    seen: list[Observation],
-    temperature: float,
-    max_turns: int,
-) -> None:
-    """From what each episode now sees to its end, with one call of generate() per turn."""
-    while playing:
-        prompts = [_prompt(policy, worlds[e], e, now) for e, now in zip(playing, seen, strict=True)]
-        sampled = policy.sample(prompts, temperature)
-        replies = [policy.chat.decode(reply_ids) for reply_ids in sampled]
-        opening = policy.chat.prefill  # what the chat template has already written of each reply
-        parsed = [worlds[e].parse(text, opening) for e, text in zip(playing, replies, strict=True)]
-        outcomes = worlds.step(playing, [action for action, _ in parsed])
-        for k, (action, valid) in enumerate(parsed):
-            saw, prompt, reply_ids, reply = seen[k], prompts[k], sampled[k], replies[k]
-            playing[k].turns.append(Turn(saw, prompt, reply_ids, reply, action, valid, outcomes[k]))
-        going_on = {e: e.turns[-1].outcome for e in playing if not e.is_over(max_turns)}
-        playing, seen = worlds._refill(going_on)  # waiting episodes take the others' places
+def take_turn(
+    policy: Policy, worlds: Worlds, playing: Playing, temperature: float, max_turns: int
+) -> Playing:
+    """Add a turn to each episode, with one call of generate(). Returns those that go on."""
+    prompts = [prompt_for(policy, worlds[e], e, now) for e, now in playing.items()]
+    sampled = policy.sample(prompts, temperature)
+    replies = [policy.chat.decode(reply_ids) for reply_ids in sampled]
+    opening = policy.chat.prefill  # what the chat template has already written of each reply
+    parsed = [worlds[e].parse(text, opening) for e, text in zip(playing, replies, strict=True)]
+    outcomes = worlds.step(list(playing), [action for action, _ in parsed])
+    for k, (episode, saw) in enumerate(playing.items()):
+        episode.turns.append(Turn(saw, prompts[k], sampled[k], replies[k], *parsed[k], outcomes[k]))
+    worlds.close([e for e in playing if e.is_over(max_turns)])
+    return {e: e.turns[-1].outcome for e in playing if not e.is_over(max_turns)}
 
 
-def _prompt(policy: Policy, env: Env, episode: Episode, now: Observation) -> Prompt:
+def prompt_for(policy: Policy, env: Env, episode: Episode, now: Observation) -> Prompt:
+    """One user message: the task, the last few turns, the observation and how to reply. If that
+    is too long, the oldest turns go first."""
     settings = policy.settings
     recent = episode.turns[max(len(episode.turns) - settings.history, 0) :]
     history = [(turn.observation.text, turn.action) for turn in recent]  # never the reasoning
@@ -226,6 +300,9 @@ def _prompt(policy: Policy, env: Env, episode: Episode, now: Observation) -> Pro
 
 def turns_of(episodes: Sequence[Episode]) -> list[Turn]:
     return [turn for episode in episodes for turn in episode.turns]
+
+
+# 4. Advantages.
 
 
 def normalise(values: ArrayLike, groups: Sequence[Hashable], divide: bool) -> np.ndarray:
@@ -289,10 +366,29 @@ def uniform_credit(turn: Turn, advantage: float) -> Credit:
     return Credit(torch.full([len(turn.reply_ids)], advantage), importance=abs(advantage))
 
 
+# 5. Mini-batches.
+
+
+@dataclass
+class MicroBatch:
+    turns: list[Turn]  # what one forward pass holds
+    token_count: int  # reply tokens of the whole mini-batch: the divisor of every token mean
+    probe: bool  # for the logs only: gradients' sizes are compared on one micro-batch per update
+    idle_count: int = 0  # for the logs only: those of `token_count` that no pass reads
+
+
 @dataclass
 class MiniBatch:
     episodes: list[Episode]  # what one optimiser step learns from
-    micro_batches: list[MicroBatch]  # with several processes, this one's share
+    micro_batches: list[MicroBatch]  # their gradients add up to that step's
+
+
+def idle_turns(credits: Credits, settings: Settings) -> set[Turn]:
+    """Those that add nothing to the gradient: no advantage, teacher, weight, KL or entropy term."""
+    if settings.kl_coef or settings.entropy_coef:
+        return set()
+    untaught = (t for t, c in credits.items() if c.teacher_logprobs is None and not c.weight)
+    return {turn for turn in untaught if not credits[turn].advantages.any()}
 
 
 def minibatches(
@@ -307,9 +403,29 @@ def minibatches(
         packs[-1].append(batch[index])
     size, middle = settings.micro_batch, len(packs) // 2
     return [
-        MiniBatch(pack, batching.micro_batches(turns_of(pack), idle, size, with_probe=n == middle))
+        MiniBatch(pack, micro_batches(turns_of(pack), idle, size, with_probe=n == middle))
         for n, pack in enumerate(packs)
     ]
+
+
+def micro_batches(
+    turns: list[Turn], idle: Container[Turn], size: int, with_probe: bool
+) -> list[MicroBatch]:
+    active = [turn for turn in turns if turn not in idle] or turns[:1]  # AdamW steps even on zeros
+    total, read = (sum(len(turn.reply_ids) for turn in some) for some in (turns, active))
+    micros = [MicroBatch(x, total, False, total - read) for x in split_by_prefix(active, size)]
+    if with_probe and micros:  # a random one goes first, to the process that writes the logs
+        micros.insert(0, replace(micros.pop(int(torch.randint(len(micros), ()))), probe=True))
+    return parallel.share(micros)
+
+
+def split_by_prefix(turns: Sequence[Turn], size: int) -> list[list[Turn]]:
+    """Sorted, turns that begin alike meet in one pass, and share that work."""
+    ordered = sorted(turns, key=lambda turn: (turn.prompt.ids, turn.reply_ids))
+    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
+
+
+# 6. Losses.
 
 
 def grpo_loss(
@@ -338,3 +454,14 @@ def grpo_loss(
     read = micro.token_count - micro.idle_count
     metrics = {f"train/{name}": x.sum().item() / read for name, x in terms.items()}
     return loss.sum() / micro.token_count, metrics
+
+
+def exact_kl(student: Scores, teacher: Scores, vocabulary: int) -> Tensor:
+    """[N] values of KL(teacher || student), summed over every token that could have come next."""
+
+    def kl(rows: slice) -> Tensor:
+        with torch.no_grad():
+            target = teacher.distribution(rows)
+        return (target.exp() * (target - student.distribution(rows))).sum(dim=-1)
+
+    return memory.in_chunks(kl, len(student.logprobs), vocabulary)

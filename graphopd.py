@@ -3,10 +3,10 @@
 Lin et al., "GraphOPD: Graph-Augmented On-Policy Distillation for LLM Agents", arXiv 2610.08959.
 
 Read from the observations which turns enabled which later ones, and walk that graph at random:
-where the walker spends its time is each turn's graph credit, or *structure*. Blend that with the
-turn's *divergence* between student and teacher, and squash the blend into a soft mask. The mask
-weights a KL to the teacher, which is added to GRPO's loss. The teacher is a snapshot of the policy
-that sampled the batch: it knows nothing new, and acts as a brake on the turns that matter most.
+where the walker spends its time is each turn's *graph credit*. Blend that with the turn's
+*divergence* between student and teacher, and squash the blend into a soft mask. The mask weights a
+KL to the teacher, which is added to GRPO's loss. The teacher is a snapshot of the policy that
+sampled the batch: it knows nothing new, and acts as a brake on the turns that matter most.
 
     python graphopd.py --env alfworld
 
@@ -33,17 +33,12 @@ import torch
 from torch import Tensor
 
 import common
-from agent_opd import experiment, memory
+from agent_opd import experiment
 from agent_opd.env_loading import env_member
 from agent_opd.experiment import State
-from agent_opd.footprints import OTHER_ENVS, Footprint, word_footprints  # noqa: F401
+from agent_opd.footprints import Footprint
 from agent_opd.settings import Settings as SharedSettings
 from common import Credits, Episode, Metrics, MicroBatch, MiniBatch, Policy, Score, Scores
-
-Ablation = Literal[  # the controls; see `alpha` and section 6
-    "none", "divergence_only", "structure_only", "shuffled", "uniform", "topk_kl", "random_k",
-    "hard", "gepo_style",
-]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -51,17 +46,24 @@ class Settings(SharedSettings):
     """Train an agent with GraphOPD. Of its own settings, only λ and the teacher are the paper's."""
 
     distill_coef: float = 0.05  # λ, the weight of the distillation term
-    # snapshot: the weights that sampled the batch. privileged (ours): the live ones, with skills
-    teacher: Literal["snapshot", "privileged"] = "snapshot"
-    kl_estimator: Literal["auto", "k3", "k1", "exact"] = "auto"  # auto: k3; exact if privileged
     structure_weight: float = 0.7  # α, the graph credit's share of the aptitude
     damping: float = 0.85  # the chance that the walker follows an edge
     order_weight: float = 0.2  # weight of an edge from one kept turn to the next
     backtrack_weight: float = 2.0  # weight of an edge from a detour to where the task resumed
     std_floor: float = 1e-6  # a signal that varies less than this counts as constant
-    ablation: Ablation = "none"  # a control that changes the mask or its use
-    mask_turns: int = 5  # turns per episode under topk_kl and random_k
+
+    # Variants and controls. A first reading can skip to section 1: section 6 has their code.
+
+    # snapshot: the weights that sampled the batch. privileged (ours): the live ones, with skills
+    teacher: Literal["snapshot", "privileged"] = "snapshot"
+    kl_estimator: Literal["auto", "k3", "k1", "exact"] = "auto"  # auto: k3; exact if privileged
     share_repeats: bool = False  # ours: a turn that occurs k times keeps 1/k of its graph credit
+    # a control that changes the mask or its use
+    ablation: Literal[
+        "none", "divergence_only", "structure_only", "shuffled", "uniform", "topk_kl", "random_k",
+        "hard", "gepo_style",
+    ] = "none"  # fmt: skip
+    mask_turns: int = 5  # turns per episode under topk_kl and random_k
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -139,21 +141,16 @@ def alfworld_footprints(task: str, start: str, steps: Sequence[tuple[str, str]])
     return footprints
 
 
-FOOTPRINTS = {"alfworld": alfworld_footprints} | OTHER_ENVS
-
-
 def footprints_of(episode: Episode, env: str) -> list[Footprint]:
     steps = [(turn.action, turn.outcome.text) for turn in episode.turns]
     start = episode.turns[0].observation.text if steps else ""
-    rules = FOOTPRINTS.get(env) or env_member(env, "footprints") or alfworld_footprints
+    rules = env_member(env, "footprints") or alfworld_footprints
     return rules(episode.task.text, start, steps)
 
 
 # 2. The graph. An edge (src, dst, weight) points the way that the walker, and so credit, moves.
 
 Edge = tuple[int, int, float]
-NO_GRAPH = """Warning: no turn of this batch depends on another, so the graph says nothing.
-Give the environment footprints of its own: see docs/your-environment.md."""
 
 
 def dependency_edges(footprints: list[Footprint]) -> list[Edge]:
@@ -219,48 +216,53 @@ def stationary_distribution(n: int, edges: Iterable[Edge], damping: float) -> np
     return np.linalg.solve(np.eye(n) - damping * transitions.T, np.full(n, (1 - damping) / n))
 
 
-def structural_credit(episode: Episode, settings: Settings) -> np.ndarray:
+def graph_credit_of(episode: Episode, settings: Settings) -> np.ndarray:
     edges = build_graph(footprints_of(episode, settings.env), settings)
-    walked = stationary_distribution(len(episode.turns), edges, settings.damping)
-    steps = [(turn.action, turn.outcome.text) for turn in episode.turns]
-    shared = walked / [steps.count(step) for step in steps]  # a loop is a chain of dependencies too
-    return shared / shared.sum() if settings.share_repeats else walked
-
-
-# 4. Aptitude and mask. Arrays have one entry per turn of one episode.
-
-
-def standardise(x: np.ndarray, floor: float) -> np.ndarray:
-    return (x - x.mean()) / x.std() if x.std() >= floor else np.zeros(len(x))
-
-
-def aptitude(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
-    """A blend of two z-scores. The logarithm stops one hub from flattening the rest."""
-    z_structure = standardise(np.log(structure), settings.std_floor)
-    z_divergence = standardise(divergence, settings.std_floor)
-    return settings.alpha * z_structure + (1 - settings.alpha) * z_divergence
-
-
-def mask(structure: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
-    """More weight above the episode's mean aptitude, but no turn left out [paper]."""
-    z = standardise(aptitude(structure, divergence, settings), settings.std_floor)
-    return ablate(1 / (1 + np.exp(-z)), divergence, settings)
+    graph_credit = stationary_distribution(len(episode.turns), edges, settings.damping)
+    return shared_by_repeats(graph_credit, episode) if settings.share_repeats else graph_credit
 
 
 def credit(
     batch: list[Episode], score: Score, settings: Settings, state: State
 ) -> tuple[Credits, State]:
     """Once per update: GRPO's advantages, with each turn's graph credit as its importance."""
-    advantages = common.group_advantages(batch, settings)
-    credits = {}
+    advantages, credits = common.group_advantages(batch, settings), {}
     for episode in batch:
-        structure = structural_credit(episode, settings)
-        scales = _advantage_scales(structure, settings)  # all 1, but in one control
-        for turn, importance, scale in zip(episode.turns, structure, scales, strict=True):
-            credits[turn] = common.uniform_credit(turn, advantages[turn] * scale)
-            credits[turn].importance = float(importance)
-            credits[turn].privileged = episode.skills if settings.teacher == "privileged" else ""
+        has_graph = bool(dependency_edges(footprints_of(episode, settings.env)))
+        for turn, value in zip(episode.turns, graph_credit_of(episode, settings), strict=True):
+            credits[turn] = common.uniform_credit(turn, advantages[turn])
+            credits[turn].importance = float(value)
+            credits[turn].weight = float(settings.distils)  # for now; `assign_masks` will set it
+            credits[turn].diagnostics["has_graph"] = float(has_graph)
+        vary_credit(episode, credits, settings)
     return credits, state
+
+
+# 4. Divergence, aptitude and mask. Arrays have one entry per turn of one episode.
+
+
+def divergence_of(gaps: list[Tensor], noise: float) -> np.ndarray:
+    """The mean size of each turn's token gaps, teacher minus student. If these vary by less than
+    the `noise` of rounding, they tell nothing, and count as 0."""
+    divergence = np.array([gap.abs().mean().item() for gap in gaps])
+    return divergence if divergence.std() >= noise else np.zeros(len(gaps))
+
+
+def standardise(x: np.ndarray, floor: float) -> np.ndarray:
+    return (x - x.mean()) / x.std() if x.std() >= floor else np.zeros(len(x))
+
+
+def aptitude(graph_credit: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
+    """A blend of two z-scores. The logarithm stops one hub from flattening the rest."""
+    z_graph_credit = standardise(np.log(graph_credit), settings.std_floor)
+    z_divergence = standardise(divergence, settings.std_floor)
+    return settings.alpha * z_graph_credit + (1 - settings.alpha) * z_divergence
+
+
+def mask(graph_credit: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
+    """More weight above the episode's mean aptitude, but no turn left out [paper]."""
+    z = standardise(aptitude(graph_credit, divergence, settings), settings.std_floor)
+    return ablate(1 / (1 + np.exp(-z)), divergence, settings)
 
 
 # 5. The loss: L = L_GRPO + λ · mean over episodes of (Σ mask · KL / Σ mask), summing over turns.
@@ -274,43 +276,33 @@ def assign_masks(
     settings: Settings,
     noise: float = 0.0,
 ) -> None:
-    """Set each turn's weight in `extra_loss`. Once per mini-batch, as the divergence depends on the
-    student of the moment. It counts as constant if it varies by less than the rounding `noise`."""
+    """Note in `credits` each turn's weight in that loss. Once per mini-batch, as the divergence
+    depends on the student of the moment, which `has_moved` after the update's first step."""
     turns = [turn for turn in common.turns_of(minibatch.episodes) if turn.reply_ids]
-    teacher = [turn.logprobs for turn in turns]  # the snapshot is the policy that sampled them
-    student = score(turns) if has_moved else teacher  # else 0 exactly, not rounding noise
+    of_teacher = [turn.logprobs for turn in turns]  # the snapshot is the policy that sampled them
+    of_student = score(turns) if has_moved else of_teacher
     if settings.teacher == "privileged":
-        teacher = score(turns, [credits[turn].privileged for turn in turns])
-    gaps = {turn: t - s for turn, s, t in zip(turns, student, teacher, strict=True)}
+        of_teacher = score(turns, [credits[turn].privileged for turn in turns])
+    gaps = {turn: t - s for turn, s, t in zip(turns, of_student, of_teacher, strict=True)}
 
-    episodes = [[turn for turn in e.turns if turn in gaps] for e in minibatch.episodes]
-    episodes = [episode for episode in episodes if episode]
-    for episode in episodes:
-        structure = np.array([credits[turn].importance for turn in episode])  # see `credit`
-        divergence = np.array([gaps[turn].abs().mean().item() for turn in episode])
-        masks = mask(structure, divergence * (divergence.std() >= noise), settings)
-        for turn, d, m in zip(episode, divergence, masks, strict=True):
-            credits[turn].weight = weight = m / masks.sum() / len(episodes)
+    by_episode = [some for e in minibatch.episodes if (some := [t for t in e.turns if t in gaps])]
+    for turns in by_episode:
+        graph_credit = np.array([credits[turn].importance for turn in turns])
+        divergence = divergence_of([gaps[turn] for turn in turns], noise)
+        masks = mask(graph_credit, divergence, settings)
+        for turn, d, m in zip(turns, divergence, masks, strict=True):
+            credits[turn].weight = weight = m / masks.sum() / len(by_episode)
             credits[turn].diagnostics |= {"divergence": d, "mask": m, "weight": weight}
 
 
-def exact_kl(student: Scores, teacher: Scores, vocabulary: int) -> Tensor:
-    """[N] values of KL(teacher || student), summed over every token."""
-
-    def kl(rows: slice) -> Tensor:
-        with torch.no_grad():
-            target = teacher.distribution(rows)
-        return (target.exp() * (target - student.distribution(rows))).sum(dim=-1)
-
-    return memory.in_chunks(kl, len(student.logprobs), vocabulary)
-
-
-def sampled_kl(student: Tensor, teacher: Tensor, estimator: str) -> Tensor:
-    """[N] estimates of the same, from the log-probabilities of the sampled tokens alone."""
-    if estimator == "k1":  # even at student = teacher it has a gradient: it imitates the episode
-        return teacher - student
-    log_r = (student - teacher).clamp(-10, 10)
-    return log_r.expm1() - log_r  # k3: never negative, and unbiased, as the teacher did sample
+def sampled_kl(new: Tensor, old: Tensor, estimator: str) -> Tensor:
+    """[N] estimates of KL(snapshot || student), from their log-probabilities of sampled tokens."""
+    if (
+        estimator == "k1"
+    ):  # a variant: even at new = old it has a gradient, and imitates the episode
+        return old - new
+    log_r = (new - old).clamp(-10, 10)
+    return log_r.expm1() - log_r  # k3: never negative, and unbiased, as the snapshot did sample
 
 
 def extra_loss(
@@ -318,10 +310,7 @@ def extra_loss(
 ) -> tuple[Tensor, Metrics]:
     """This micro-batch's share of the distillation term. Only the student gets a gradient."""
     if settings.estimator == "exact":
-        told = [teacher.tell(turn, credits[turn].privileged) for turn in micro.turns]
-        with torch.no_grad():
-            target = teacher.forward(told)
-        kl = exact_kl(student, target, teacher.vocabulary)
+        kl = whole_vocabulary_kl(student, micro, credits, teacher)
     else:
         old = torch.cat([turn.logprobs for turn in micro.turns]).to(student.logprobs)
         kl = sampled_kl(student.logprobs, old, settings.estimator)
@@ -330,7 +319,25 @@ def extra_loss(
     return settings.distill_coef * loss, {"distill/loss": loss.item()}
 
 
-# 6. The controls, which are no part of the method. A first reading can skip them.
+# 6. Variants and controls, which are no part of the method. A first reading can skip to `main`.
+
+
+def shared_by_repeats(graph_credit: np.ndarray, episode: Episode) -> np.ndarray:
+    """A loop is a chain of dependencies too, and would collect credit."""
+    steps = [(turn.action, turn.outcome.text) for turn in episode.turns]
+    shared = graph_credit / [steps.count(step) for step in steps]
+    return shared / shared.sum()
+
+
+def vary_credit(episode: Episode, credits: Credits, settings: Settings) -> None:
+    """The method itself changes nothing here."""
+    for turn in episode.turns if settings.teacher == "privileged" else ():
+        credits[turn].privileged = episode.skills
+    if settings.ablation == "gepo_style" and episode.turns:  # the mask scales the advantages
+        graph_credit = np.array([credits[turn].importance for turn in episode.turns])
+        masks = mask(graph_credit, np.zeros(len(graph_credit)), settings)
+        for turn, scale in zip(episode.turns, masks / masks.mean(), strict=True):
+            credits[turn].advantages *= scale
 
 
 def ablate(soft: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
@@ -351,15 +358,23 @@ def ablate(soft: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.n
     return soft
 
 
-def _advantage_scales(structure: np.ndarray, settings: Settings) -> np.ndarray:
-    if settings.ablation != "gepo_style" or not len(structure):
-        return np.ones(len(structure))
-    soft = mask(structure, np.zeros(len(structure)), settings)
-    return soft / soft.mean()
+def teacher_for(policy: Policy, settings: Settings) -> Policy:
+    """Only the exact KL runs a teacher. To the snapshot, it needs a copy of the weights."""
+    needs_copy = settings.teacher == "snapshot" and settings.estimator == "exact"
+    return policy.frozen() if needs_copy else policy
+
+
+def whole_vocabulary_kl(
+    student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy
+) -> Tensor:
+    with torch.no_grad():
+        target = teacher.forward([teacher.tell(t, credits[t].privileged) for t in micro.turns])
+    return common.exact_kl(student, target, teacher.vocabulary)
 
 
 def main(settings: Settings) -> None:
-    watched = {"credit/divergence": "mean gap between student and teacher"} | experiment.GRAD_RATIO
+    watched = {"credit/has_graph": "share of turns whose episode's footprints give a dependency"}
+    watched |= {"credit/divergence": "mean gap between student and teacher"} | experiment.GRAD_RATIO
     run = experiment.Run(settings, __file__, watched if settings.distils else {})
     policy, state = run.policy, run.state
     for update in run.remaining_updates():
@@ -368,13 +383,8 @@ def main(settings: Settings) -> None:
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
-        if not any(dependency_edges(footprints_of(e, settings.env)) for e in batch):
-            run.say_once(NO_GRAPH)
-        # k3 and k1 need only the stored log-probabilities; the exact KL needs the old weights.
-        needs_copy = settings.teacher == "snapshot" and settings.estimator == "exact"
-        teacher = policy.frozen() if needs_copy else policy
-        noise = run.rounding_noise(batch) if settings.distils else 0.0
-        idle = set() if settings.distils else common.idle_turns(credits, settings)
+        teacher, noise = teacher_for(policy, settings), run.rounding_noise(batch)
+        idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
         for step, minibatch in enumerate(common.minibatches(batch, settings, idle)):
             if settings.distils:
                 assign_masks(minibatch, credits, policy.score, step > 0, settings, noise)

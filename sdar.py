@@ -56,9 +56,9 @@ def credit(
     credits = {t: common.uniform_credit(t, settings.pg_coef * x) for t, x in advantages.items()}
     turns = common.turns_of(batch)
     contexts = [episode.skills for episode in batch for _ in episode.turns]
-    for turn, context, teacher in zip(turns, contexts, score(turns, contexts), strict=True):
-        credits[turn].privileged, credits[turn].teacher_logprobs = context, teacher
-        credits[turn].diagnostics["gap"] = (teacher - turn.logprobs).mean().item()
+    for turn, context, logprobs in zip(turns, contexts, score(turns, contexts), strict=True):
+        credits[turn].privileged, credits[turn].teacher_logprobs = context, logprobs
+        credits[turn].diagnostics["gap"] = (logprobs - turn.logprobs).mean().item()
     return credits, state
 
 

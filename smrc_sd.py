@@ -39,14 +39,7 @@ import common
 from agent_opd import experiment
 from agent_opd.env_loading import env_member
 from agent_opd.experiment import State
-from agent_opd.matchers import (  # noqa
-    Match,
-    accepted,
-    match_history,
-    match_search,
-    match_webshop,
-    plain_text,
-)
+from agent_opd.matchers import Match, accepted, plain_text
 from agent_opd.settings import Settings as SharedSettings
 from common import Credits, Episode, Metrics, MicroBatch, Policy, Score, Scores, Turn
 from envs import Observation, Reference
@@ -91,26 +84,26 @@ class Signature:
 
 def signature(actions: Sequence[str], start: str, tracked: set[str] | None = None) -> Signature:
     """Places and properties are kept only for `tracked` objects or, without any, for all."""
-    state = Signature(start)
+    achieved = Signature(start)
     for action in map(plain_text, actions):  # in lower case, with single spaces
         if found := re.fullmatch("go to (.+)", action):
-            state.location = found[1]
+            achieved.location = found[1]
         elif found := re.fullmatch("take (.+?) from .+", action):
-            state.inventory.add(found[1])
-            state.places[found[1]] = "inventory"
+            achieved.inventory.add(found[1])
+            achieved.places[found[1]] = "inventory"
         elif found := re.fullmatch("(?:move|put) (.+?) (?:to|in|on) (.+)", action):
-            state.inventory.discard(found[1])
-            state.places[found[1]] = found[2]
+            achieved.inventory.discard(found[1])
+            achieved.places[found[1]] = found[2]
         elif found := re.fullmatch("(clean|heat|cool|slice) (.+?) with .+", action):
             undone = {"heat": "cool", "cool": "heat"}.get(found[1], "")
-            state.properties.discard((undone, found[2]))
-            state.properties.add((found[1], found[2]))
+            achieved.properties.discard((undone, found[2]))
+            achieved.properties.add((found[1], found[2]))
         elif found := re.fullmatch("use (.+)", action):
-            state.used.add(found[1])
+            achieved.used.add(found[1])
     if tracked is not None:
-        state.places = {thing: place for thing, place in state.places.items() if thing in tracked}
-        state.properties = {(verb, thing) for verb, thing in state.properties if thing in tracked}
-    return state
+        achieved.places = {x: place for x, place in achieved.places.items() if x in tracked}
+        achieved.properties = {(verb, x) for verb, x in achieved.properties if x in tracked}
+    return achieved
 
 
 # 2. The matchers: the furthest position on the path that the student's state fits. They run before
@@ -120,14 +113,14 @@ def signature(actions: Sequence[str], start: str, tracked: set[str] | None = Non
 # The other environments' matchers are in matchers.py.
 
 
-def agreement(student: Signature, reference: Signature) -> dict[str, bool]:
+def agreement(ours: Signature, on_path: Signature) -> dict[str, bool]:
     """Extra progress is allowed: the student may have moved, treated or used more."""
     return {
-        "location": student.location == reference.location,
-        "inventory": student.inventory == reference.inventory,
-        "places": reference.places.items() <= student.places.items(),
-        "properties": reference.properties <= student.properties,
-        "used": reference.used <= student.used,
+        "location": ours.location == on_path.location,
+        "inventory": ours.inventory == on_path.inventory,
+        "places": on_path.places.items() <= ours.places.items(),
+        "properties": on_path.properties <= ours.properties,
+        "used": on_path.used <= ours.used,
     }
 
 
@@ -140,37 +133,34 @@ def match_alfworld(reference: Reference, seen: list[Observation], actions: list[
     # The authors' rule: before any `go to`, the student is in the MIDDLE only if the latest
     # observation says so, and the path only at position 0. Otherwise the location is "unknown".
     start = MIDDLE if MIDDLE in latest else "unknown"
-    state = signature([action for action, _ in done], start, tracked)
+    achieved = signature([action for action, _ in done], start, tracked)
 
     spelling = {plain_text(action): action for action in seen[-1].admissible}
-    fits = {  # only the positions whose action can be taken now
-        position: agreement(state, signature(path[:position], "unknown" if position else MIDDLE))
+    agreements = {  # only the positions whose action can be taken now
+        position: agreement(achieved, signature(path[:position], "unknown" if position else MIDDLE))
         for position, action in enumerate(path)
         if plain_text(action) in spelling
     }
-    if not fits:
-        return Match(agreement={})
-    closest = max(fits, key=lambda position: (sum(fits[position].values()), position))
-    if not all(fits[closest].values()):
-        return Match(agreement=fits[closest])
-    return Match(closest, [spelling[plain_text(path[closest])]], state_line(state), fits[closest])
+    fitting = [position for position, parts in agreements.items() if all(parts.values())]
+    if not fitting:
+        return near_miss(agreements)
+    furthest = max(fitting)
+    next_action = spelling[plain_text(path[furthest])]
+    return Match(furthest, [next_action], state_line(achieved), agreements[furthest])
 
 
-def state_line(state: Signature) -> str:
+def state_line(achieved: Signature) -> str:
     parts = {
-        "location": [state.location],
-        "inventory": sorted(state.inventory),
-        "places": [f"{thing} in {place}" for thing, place in sorted(state.places.items())],
-        "properties": [f"{verb} {thing}" for verb, thing in sorted(state.properties)],
+        "location": [achieved.location],
+        "inventory": sorted(achieved.inventory),
+        "places": [f"{thing} in {place}" for thing, place in sorted(achieved.places.items())],
+        "properties": [f"{verb} {thing}" for verb, thing in sorted(achieved.properties)],
     }
     return "; ".join(f"{name} = {', '.join(items) or 'none'}" for name, items in parts.items())
 
 
-MATCHERS = {"alfworld": match_alfworld, "webshop": match_webshop, "searchqa": match_search}
-
-
 def matcher_for(env: str) -> Callable[..., Match]:
-    return MATCHERS.get(env) or env_member(env, "match_state") or match_alfworld
+    return env_member(env, "match_state") or match_alfworld
 
 
 def history_of(episode: Episode) -> tuple[list[Observation], list[str]]:
@@ -235,8 +225,8 @@ def credit(
             credits[turn].diagnostics = routing_diagnostics(turn, number, match, bool(reference))
 
     routed = route(matches, settings.routing)
-    teacher = score(routed, [blocks[turn] for turn in routed], inside=True)
-    for turn, logprobs in zip(routed, teacher, strict=True):
+    scored = score(routed, [blocks[turn] for turn in routed], inside=True)
+    for turn, logprobs in zip(routed, scored, strict=True):
         credits[turn].privileged, credits[turn].teacher_logprobs = blocks[turn], logprobs
         if settings.context in ("full", "no_state"):
             credits[turn].hint = ", ".join(matches[turn].candidates)
@@ -245,29 +235,16 @@ def credit(
     return credits, state
 
 
-def routing_diagnostics(turn: Turn, number: int, match: Match, has_path: bool) -> dict[str, float]:
-    matched = match.position is not None
-    noted = {"matched": matched, "distilled": False, "has_path": has_path}
-    if match.agreement is not None:  # why an ALFWorld turn did not match
-        noted["state_differs"] = bool(match.agreement) and not matched
-        noted["none_admissible"] = not match.agreement
-        noted |= {f"agrees_{name}": agrees for name, agrees in match.agreement.items()}
-    if number > 0:  # a first turn matches trivially
-        noted["matched_later"] = matched
-    if match.candidates:
-        noted["took_candidate"] = plain_text(turn.action) in map(plain_text, match.candidates)
-    return {name: float(value) for name, value in noted.items()}
-
-
 # 4. The loss: L = L_GRPO + distill_coef · Σ over routed tokens of token_loss / all reply tokens.
 
 
-def token_loss(student: Tensor, old: Tensor, teacher: Tensor) -> Tensor:
-    """From [N] log-probabilities. The ratio is *not* detached: the derivative is then -ratio · gap,
-    the policy gradient of KL(student || teacher). Detaching it would give a different method."""
-    gap = teacher - student
+def token_loss(new: Tensor, old: Tensor, target: Tensor) -> Tensor:
+    """From [N] log-probabilities: the student's now and when it sampled, and the teacher's. The
+    ratio is *not* detached: the derivative is then -ratio · gap, the policy gradient of
+    KL(student || teacher). Detaching it would give a different method."""
+    gap = target - new
     k3 = gap.clamp(max=20).exp() - 1 - gap  # estimates that KL, and is never negative
-    ratio = (student - old).clamp(max=10).exp()  # corrects for the steps taken since sampling
+    ratio = (new - old).clamp(max=10).exp()  # corrects for the steps taken since sampling
     return ratio * k3
 
 
@@ -287,6 +264,29 @@ def extra_loss(
     terms = {"loss": loss, "token_share": kept}
     metrics = {f"distill/{name}": x.sum().item() / micro.token_count for name, x in terms.items()}
     return settings.distill_coef * loss.sum() / micro.token_count, metrics
+
+
+# 5. For the logs only.
+
+
+def near_miss(agreements: dict[int, dict[str, bool]]) -> Match:
+    """No match, with what agreed at the position that came closest."""
+    furthest_first = reversed(agreements.values())
+    return Match(agreement=max(furthest_first, key=lambda parts: sum(parts.values()), default={}))
+
+
+def routing_diagnostics(turn: Turn, number: int, match: Match, has_path: bool) -> dict[str, float]:
+    matched = match.position is not None
+    noted = {"matched": matched, "distilled": False, "has_path": has_path}
+    if match.agreement is not None:  # why an ALFWorld turn did not match
+        noted["state_differs"] = bool(match.agreement) and not matched
+        noted["none_admissible"] = not match.agreement
+        noted |= {f"agrees_{name}": agrees for name, agrees in match.agreement.items()}
+    if number > 0:  # a first turn matches trivially
+        noted["matched_later"] = matched
+    if match.candidates:
+        noted["took_candidate"] = plain_text(turn.action) in map(plain_text, match.candidates)
+    return {name: float(value) for name, value in noted.items()}
 
 
 def main(settings: Settings) -> None:

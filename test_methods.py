@@ -240,7 +240,7 @@ def test_graphopd_cases(case):
     footprints = extract(case["task"], case["initial_observation"], steps)
     episode = make_episode((make_turn(action=a, answer=o) for a, o in steps), task=case["task"])
     episode.turns[0].observation = Observation(case["initial_observation"])
-    structure = graphopd.structural_credit(episode, settings)
+    structure = graphopd.graph_credit_of(episode, settings)
     divergence = np.array(case["divergence"])
     masks, loss = graph_loss([episode], divergence, case["step_kl"], settings)
     structure_only = graphopd.Settings(ablation="structure_only", **GRAPH["settings"])
@@ -310,7 +310,7 @@ def test_a_loop_earns_graph_credit_unless_repeats_share_it():
     answers = ["You arrive at desk 1. On the desk 1, you see a mug 1.", *[take, put] * 3]
     episode = make_episode((make_turn(answer=x) for x in answers), task="put a mug on shelf")
     plain, shared = (
-        graphopd.structural_credit(episode, graphopd.Settings(share_repeats=flag))
+        graphopd.graph_credit_of(episode, graphopd.Settings(share_repeats=flag))
         for flag in (False, True)
     )
     assert shared.sum() == pytest.approx(1)
@@ -408,7 +408,7 @@ def test_kl_estimators():
             return graphopd.sampled_kl(logits.log_softmax(-1), teacher, estimator)
         rows = (logits.log_softmax(-1), teacher)
         both = (Scores(x, None, x.expand(6, 6).__getitem__) for x in rows)
-        return graphopd.exact_kl(*both, vocabulary=6)
+        return common.exact_kl(*both, vocabulary=6)
 
     logits = torch.randn(6, dtype=torch.float64, requires_grad=True)
     for estimator in ("k3", "exact", "k1"):  # at student = teacher, only k1 has a gradient

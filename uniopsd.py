@@ -23,7 +23,7 @@ Departures from that code:
 8. The laptop preset has its own decay_updates, beta and kappa.
 The departures listed in grpo.py hold here too.
 
-Begin at `credit`, which holds the eleven steps. Arrays have one entry per turn of the whole batch.
+The eleven steps follow in order, and `credit` joins them. Arrays have one entry per turn of a batch.
 """
 
 import math
@@ -122,9 +122,25 @@ def contexts_for(batch: list[Episode], settings: Settings) -> dict[Turn, str]:
     return contexts
 
 
-# Steps 6 to 11. Steps 3 to 5, in `credit`, give each turn its *gap* (teacher minus student) and its
-# outcome credit. A turn is `taught` if it has a gap, `informative` if its anchor's returns differ,
+# Steps 3 to 11. A turn is `taught` if it has a gap, `informative` if its anchor's returns differ,
 # or `both`.
+
+
+def token_gaps(turns: list[Turn], scored: dict[Turn, Tensor]) -> list[Tensor]:
+    """Step 3: the teacher's log-probabilities minus the student's. They are exactly 0 without a
+    context, where rounding would look like teaching."""
+    return [scored.get(turn, turn.logprobs).double() - turn.logprobs for turn in turns]
+
+
+def outcome_credit(
+    batch: list[Episode], anchors: list[int], settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    """Steps 4 and 5: GiGPO's credit within the anchor, only centred, and the variance of the
+    anchor's returns, which is exactly 0 where they tie."""
+    returns = common.turn_returns(batch, settings.gamma, settings.invalid_penalty)
+    centred = common.normalise(returns, anchors, divide=False)
+    variance = np.bincount(anchors, centred**2) / np.maximum(np.bincount(anchors) - 1, 1)
+    return settings.omega * centred, variance[anchors]
 
 
 def hindsight_scale(outcome: np.ndarray, centred_gap: np.ndarray, taught: np.ndarray) -> float:
@@ -193,30 +209,23 @@ def credit(
 ) -> tuple[Credits, State]:
     """Once per update: the eleven steps. `state` holds the update count and the agreement."""
     turns, update = common.turns_of(batch), state.get("update", 0) + 1
-    # 1-2. Peers and contexts.
+    # 1-3. Peers, contexts, and the teacher's pass.
     contexts = {} if settings.weights == "no_teacher" else contexts_for(batch, settings)
-    # 3. The gaps, per token. Exactly 0 without a context, where rounding would look like teaching.
-    teacher = dict(zip(contexts, score(list(contexts), list(contexts.values())), strict=True))
-    gaps = [teacher.get(turn, turn.logprobs).double() - turn.logprobs for turn in turns]
-    mean_gap = np.array([gap.mean().item() for gap in gaps])
-    # 4. Mean-centred GiGPO: one credit within the group, the outcome credit within the anchor.
-    episode_credit = common.group_advantages(batch, settings)
-    returns = common.turn_returns(batch, settings.gamma, settings.invalid_penalty)
+    scored = dict(zip(contexts, score(list(contexts), list(contexts.values())), strict=True))
+    gaps = token_gaps(turns, scored)
+    # 4-5. The outcome credit, and which turns have which credit.
     anchors = common.anchors(batch, settings.similarity)
-    centred_returns = common.normalise(returns, anchors, divide=False)
-    outcome = settings.omega * centred_returns
-    # 5. Which turns have which credit. bincount(...)[anchors] sums over a turn's anchor.
-    anchor_size = np.bincount(anchors)[anchors]
-    squares = np.bincount(anchors, centred_returns**2)[anchors]  # exactly 0 where returns tie
-    taught, informative = np.array([bool(gap.any()) for gap in gaps]), squares > 0
+    outcome, return_variance = outcome_credit(batch, anchors, settings)
+    taught, informative = np.array([bool(gap.any()) for gap in gaps]), return_variance > 0
     both = taught & informative
     # 6. Hindsight credit: the mean gap, centred in the same anchors and scaled to match.
     # Untaught turns count as 0 in that mean, so a negative gap can give a positive credit.
+    mean_gap = np.array([gap.mean().item() for gap in gaps])
     centred_gap = common.normalise(mean_gap, anchors, divide=False)
     scale = hindsight_scale(outcome, centred_gap, taught)
     hindsight = scale * centred_gap
     # 7. Precisions: of a mean over the anchor's returns, and of a mean over the reply's tokens.
-    return_variance = squares / np.maximum(anchor_size - 1, 1)
+    anchor_size = np.bincount(anchors)[anchors]
     gap_variance = np.array([gap.var(correction=0).item() / len(gap) for gap in gaps])
     outcome_precision = relative_precision(return_variance, anchor_size, informative, both)
     hindsight_precision = relative_precision(scale**2 * gap_variance, 1.0, taught, both)
@@ -224,31 +233,30 @@ def credit(
     rho_hat, c_bar = global_share(state, settings)
     share = turn_shares(outcome_precision, hindsight_precision, c_bar, settings)
     fused = share * outcome + (1 - share) * hindsight
-    # 10. Token modulation, which fades out.
-    strength = settings.lambda0 * max(1 - update / settings.decay_updates, 0)
-    advantages = [
-        episode_credit[turn] + modulate(fused[k].item(), gaps[k], strength, settings.eps_w)
-        for k, turn in enumerate(turns)
-    ]
+    # 10. Each token gets the episode's advantage, plus its part of the turn's fused credit.
+    strength = settings.lambda0 * max(1 - update / settings.decay_updates, 0)  # it fades out
+    advantages, credits = common.group_advantages(batch, settings), {}
+    for turn, value, gap in zip(turns, fused.tolist(), gaps, strict=True):
+        per_token = advantages[turn] + modulate(value, gap, strength, settings.eps_w)
+        credits[turn] = Credit(per_token.float(), importance=abs(value))
     # 11. Only now may this batch's agreement enter the state.
     state = next_state(state, outcome[both], hindsight[both], settings.beta) | {"update": update}
-    credits = {t: Credit(advantages[k].float(), abs(fused[k])) for k, t in enumerate(turns)}
-    for turn, logprobs in teacher.items():
-        credits[turn].privileged, credits[turn].teacher_logprobs = contexts[turn], logprobs
 
-    # The method ends here. The rest names things for the logs; None or NaN means "does not exist".
+    # The method ends here. The rest is for the logs, where None or NaN means "does not exist".
+    for turn, logprobs in scored.items():
+        credits[turn].privileged, credits[turn].teacher_logprobs = contexts[turn], logprobs
     note = partial(note_diagnostics, credits)
     note(outcome=outcome, hindsight=hindsight, outcome_share=share, fused=fused)
+    note(disagreement=np.where(both, np.sign(outcome) != np.sign(hindsight), np.nan))
+    note(rescued=(outcome == 0) & (fused != 0), fusion_on=(share < 1).any())
     note(has_context=[turn in contexts for turn in turns], gap=np.where(taught, mean_gap, np.nan))
     note(centred_gap=centred_gap, taught=taught, informative=informative, both=both)
     note(z_outcome=outcome_precision, z_hindsight=hindsight_precision)
-    note(disagreement=np.where(both, np.sign(outcome) != np.sign(hindsight), np.nan))
-    note(rescued=(outcome == 0) & (fused != 0), anchor_size=anchor_size, alone=anchor_size == 1)
+    note(anchor_size=anchor_size, alone=anchor_size == 1, scale=scale, **{"lambda": strength})
     note(rho=state["rho"], rho_bar=state.get("rho_bar"))
+    note(gap_spread=mean_gap[taught].std() if taught.any() else None)
     if settings.weights != "invvar":
         note(rho_hat=rho_hat, c_bar=c_bar)
-    note(**{"lambda": strength}, scale=scale)
-    note(gap_spread=mean_gap[taught].std() if taught.any() else None, fusion_on=(share < 1).any())
     return credits, state
 
 

@@ -6,12 +6,16 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from agent_opd.worlds import InputError
 from envs import Env, Observation, Task
 
 # For templates that print the date. With the real one, a run would change at midnight.
 _TODAY = datetime(2025, 1, 1)
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_ACTION_END = re.compile("</(?:action|search|answer|python)>")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,11 @@ class Chat:
         self._markers = re.compile("|".join(map(re.escape, markers)) or "(?!)")
         jinja = tokenizer.get_chat_template()
         self._jinja = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), jinja)
-        self.prefill = self._template("\0").rpartition("\0")[2]  # what follows the user's text
+        self.frame = self._template("\0")  # all that the template writes, around the user's text
+        self.prefill = self.frame.rpartition("\0")[2]
+        # Of several end tokens, the one that a chat model writes is the one that ends a message.
+        closing = (token for token in self.encode(self.prefill) if token in self.end_ids)
+        self.end_id = next(closing, tokenizer.eos_token_id or self.end_ids[0])
         self._thought_is_closed = plain_reasoning and "</think>" in self.prefill
 
     def prompt(
@@ -91,6 +99,23 @@ class Chat:
 
     def decode(self, reply_ids: list[int]) -> str:
         return self.tokenizer.decode([token for token in reply_ids if token not in self.end_ids])
+
+    def up_to_end(self, row: list[int], at_action: bool) -> list[int]:
+        """A row of generate() without the end tokens that pad it. A reply that was stopped at its
+        action has none of its own."""
+        end = next((index for index, token in enumerate(row) if token in self.end_ids), len(row))
+        return row[:end] if at_action and self.has_action(row[:end]) else row[: end + 1]
+
+    def has_action(self, reply_ids: list[int]) -> bool:
+        """Whether the reply has closed an action outside a thought."""
+        said = self.prefill + self.decode(reply_ids)
+        return bool(_ACTION_END.search(re.sub("(?s)<think>.*?(</think>|$)", "", said)))
+
+    def action_is_over(self, start: int, ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        """A stopping rule for generate(), whose replies begin in the column `start`."""
+        rows = ids[:, start:].tolist()
+        over = [">" in self.decode(row[-1:]) and self.has_action(row) for row in rows]
+        return torch.tensor(over, device=ids.device)
 
     def _message(self, situation: str, instruction: str) -> list[int]:
         return self.encode(self._template(self.defuse(f"{situation}\n{instruction}")))

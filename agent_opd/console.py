@@ -30,6 +30,10 @@ def say(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def wilson_interval(wins: float, count: float) -> tuple[float, float]:
     centre = (wins + _Z**2 / 2) / (count + _Z**2)
     radius = _Z * math.sqrt(wins * (count - wins) / count + _Z**2 / 4) / (count + _Z**2)
@@ -48,7 +52,12 @@ def update_line(metrics: Record, watched: Iterable[str]) -> str:
     return line + f"{metrics['time/update']:.1f} s"
 
 
-def end_line(seconds: float) -> str:
+def end_line(history: list[Record], updates: int, eval_every: int) -> str:
+    """If updates and evaluations go on taking as long as the latest."""
+    latest = {name: value for metrics in history for name, value in metrics.items()}
+    coming = range(int(latest["update"]), updates)
+    evaluations = 1 + sum(eval_every > 0 and n % eval_every == 0 for n in coming)
+    seconds = len(coming) * latest["time/update"] + evaluations * latest.get("time/eval", 0)
     end = time.strftime("%a %H:%M", time.localtime(time.time() + seconds))
     left = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{math.ceil(seconds / 60)} min"
     return f"At this pace, the run ends in {left} ({end})."
@@ -106,13 +115,21 @@ def activity_line(name: str, meaning: str, history: list[Record]) -> str:
     if not values:
         return f"Warning: no update had {label}, so this part of the method may never have acted."
     if not active:
-        return f"Warning: {label} was 0 in every update, so this part of the method never acted."
+        return f"Warning: {label} ({meaning}) was always 0, so this part never acted."
     median = statistics.median(values)
     updates = f"{len(values)} updates" + " that had it" * (len(values) < len(history))
     return f"{label} ({meaning}): median {median:.2g}, not 0 in {active} of {updates}"
 
 
-def credit_table(episode: Record) -> str:
+def _interest(episode: Record) -> tuple[bool, bool, bool, int, int]:
+    has_signal = any(abs(turn["advantages"][0]) > 0.1 for turn in episode["turns"])
+    has_teacher = any(turn["privileged"] for turn in episode["turns"])
+    return has_teacher, episode["won"], has_signal, episode["update"], len(episode["turns"])
+
+
+def credit_table(episodes: list[Record]) -> str:
+    """Of the most telling one: taught, and a long win that its group did not share."""
+    episode = max(episodes, key=_interest)
     turns = episode["turns"]
     names = list(dict.fromkeys(name for turn in turns for name in turn["diagnostics"]))[:4]
     header = "".join(f"{name[:10]:>11}" for name in ["advantage", "importance", *names])

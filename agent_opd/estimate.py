@@ -9,7 +9,7 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from agent_opd import memory
+from agent_opd import loading, memory
 from agent_opd.chat import Chat
 from agent_opd.settings import Settings
 from agent_opd.stepping import Worlds
@@ -26,9 +26,10 @@ LESS_MEMORY = (
 
 @dataclass(frozen=True)
 class Needs:
-    """In bytes, per process, with every prompt and reply at its limit."""
+    """In bytes, per process."""
 
     parameters: int
+    rows: int  # the rollout batch
     resident: int  # weights, the reference and AdamW's two moments
     generation: int
     training: int
@@ -45,6 +46,7 @@ class Needs:
 
 
 def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
+    """With every prompt and reply at its limit, and no two alike."""
     with torch.device("meta"):  # shapes without storage
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     total, head = model.num_parameters(), model.get_output_embeddings()
@@ -71,10 +73,9 @@ def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
 
     # Generation: keys and values of every layer, and one layer's values while it reads the prompts.
     rows = settings.rollout_batch
-    cache = rows * length * layers * 2 * key * 4
+    cache = rows * length * layers * 2 * key * c
     prefill = rows * prompt * (16 * width + c * feed * (4 if rank else 3) + prompt)
-    merged = 2 * linear * (bfloat16 and rank > 0)  # see memory._merged_adapters
-    generation = cache + prefill + casts + merged + 5 * 4 * rows * text.vocab_size
+    generation = cache + prefill + casts + 5 * 4 * rows * text.vocab_size
 
     # Training: gradients, what each layer keeps for the backward pass, and a chunk of logits.
     layer = 24 * width + 4 * c * (feed + query) + 8 * (query + key) + c * length
@@ -86,7 +87,21 @@ def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
     training = 4 * trained + settings.micro_batch * length * kept + casts
     training += 5 * 4 * logits + head_gradient
 
-    return Needs(total, resident, generation, training, checkpoint=12 * trained)
+    return Needs(total, rows, resident, generation, training, checkpoint=12 * trained)
+
+
+def plan(settings: Settings, device: torch.device, env: Env, tasks: list[Task]) -> Needs | None:
+    """For these tasks, with the largest rollout batch that fits. None for a small model."""
+    config = loading.load_config(settings)
+    precision = loading.uses_bfloat16(settings, device), loading.lora_rank(settings)
+    if needs(config, settings, *precision).parameters < LARGE:
+        return None
+    real = with_real_prompts(settings, loading.open_chat(settings), env, tasks)
+    rows = fitting_batch(config, real, *precision, free_bytes(device))
+    most = max(settings.tasks_per_update * settings.group_size, len(tasks))  # episodes at a time
+    return replace(
+        needs(config, replace(real, rollout_batch=min(rows, most)), *precision), rows=rows
+    )
 
 
 def with_real_prompts(settings: Settings, chat: Chat, env: Env, tasks: list[Task]) -> Settings:
@@ -119,7 +134,7 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
 
 
-def report(expected: Needs, device: torch.device, folder: Path) -> list[str]:
+def report(expected: Needs, device: torch.device, folder: Path) -> str:
     lines = [
         f"Expected peak, for {expected.parameters / 1e9:.2f}B parameters: "
         f"{expected.peak / GIB:.1f} GiB of memory ({expected.resident / GIB:.1f} resident, and "
@@ -136,4 +151,4 @@ def report(expected: Needs, device: torch.device, folder: Path) -> list[str]:
     existing = next(path for path in (folder.resolve() / "x").parents if path.exists())
     if expected.disk > (space := shutil.disk_usage(existing).free):
         lines.append(f"Warning: {existing} has only {space / GIB:.1f} GiB free. Change --out.")
-    return lines
+    return "\n".join(lines)

@@ -5,7 +5,6 @@ import hashlib
 import math
 import random
 import signal
-import statistics
 import sys
 import time
 import traceback
@@ -22,20 +21,21 @@ from tqdm import tqdm
 
 import common
 from agent_opd import (
+    checks,
     console,
-    credit_rule,
     estimate,
     loading,
+    memory,
     parallel,
-    passes,
+    runfolder,
     signals,
-    text,
     tracking,
 )
 from agent_opd.env_loading import make_env
-from agent_opd.metrics import batch_metrics, note_diagnostics  # noqa: F401
+from agent_opd.metrics import batch_metrics, evaluation_metrics, evaluation_record
+from agent_opd.metrics import note_diagnostics as note_diagnostics  # scripts import it from here
 from agent_opd.runfolder import RunFolder, episode_record, weights_fingerprint
-from agent_opd.settings import AnySettings, Settings, parse_settings, read_config, replaced_defaults
+from agent_opd.settings import AnySettings, Settings, parse_settings, replaced_defaults
 from agent_opd.tasks import chosen_tasks, evaluation_subset, training_tasks
 from agent_opd.tools import Tools
 from agent_opd.worlds import InputError
@@ -44,14 +44,8 @@ from envs import Env, Task
 
 State = dict[str, Any]  # what a method carries from one update to the next; it must fit in JSON
 GRAD_RATIO = {"distill/grad_ratio": "the distillation gradient over GRPO's"}
-_TIED_UPDATES_BEFORE_WARNING = 3
 _LOGGED_GROUPS = 4
-_STOPPED = "Stopped. A script continues with --resume --out FOLDER, and a comparison if repeated."
-_LIMIT_WARNINGS = {
-    "train/shortened_share": "Warning: most prompts were shortened. Raise --max-prompt-tokens.",
-    "train/cut_off_share": "Warning: most replies were cut off. Raise --max-new-tokens, or add "
-    "--stop-at-action if they run on after their action (see episodes.jsonl).",
-}
+_STOPPED = "Stopped. The same command continues, a script's with --resume --out FOLDER."
 
 
 def launch(main: Callable[[AnySettings], None], settings_class: type[AnySettings]) -> None:
@@ -74,17 +68,19 @@ def input_errors_exit() -> Iterator[None]:
             raise
         print(f"error: {cause}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        runfolder.unlock()
 
 
 def _users_cause(error: Exception) -> str:
     """Empty if the error is a bug, and deserves its traceback."""
     if isinstance(error, InputError):
         return str(error)
-    if loading.is_out_of_memory(error):
+    if memory.is_out_of_memory(error):
         return f"out of memory. {estimate.LESS_MEMORY}"
     # A script unpacks what credit() returns before Run.check can see it.
     line = traceback.extract_tb(error.__traceback__)[-1].line or ""
-    return credit_rule.RETURN_A_PAIR if "unpack" in str(error) and "= credit(" in line else ""
+    return checks.RETURN_A_PAIR if "unpack" in str(error) and "= credit(" in line else ""
 
 
 class Run:
@@ -94,9 +90,11 @@ class Run:
         self, settings: Settings, script: str, watched: dict[str, str] | None = None
     ) -> None:
         self.settings, self._watched, self._started = settings, watched or {}, time.perf_counter()
-        method = Path(script).stem
+        self._update, self._said, self._stop_signals = 0, set[str](), set[int]()
+        self._history: list[Metrics] = []  # of this process's updates
+        self.state: State = {}
         # The cheap checks come first, and nothing is written until all has loaded.
-        device = parallel.start(loading.choose_device(settings.device))
+        device, method = parallel.start(loading.choose_device(settings.device)), Path(script).stem
         self.folder = RunFolder.choose(settings, method)
         tracking.check_installed(settings.track)
         processes = f" in each of {parallel.size()} processes" if parallel.size() > 1 else ""
@@ -106,51 +104,58 @@ class Run:
         )
         if settings.model == "tiny" and settings.data != "generated":
             console.say("Note: the tiny model knows only generated tasks. Real ones need --model.")
-        if not settings.resume and (note := replaced_defaults(settings)):
-            console.say(note)
-        fingerprints = {"data": self._load_tasks()}
-        if settings.resume:
-            self.folder.check_unchanged("data", fingerprints["data"], "the tasks")
-        self.policy = self._load_policy(device)
-        fingerprints["start"] = weights_fingerprint(self.policy)
-        self.tools = Tools(self.env, self.policy, self.settings)
-        if getattr(settings, "teacher_model", ""):
-            fingerprints["teacher"] = weights_fingerprint(self.tools.teacher)
-            if settings.resume and "teacher" in read_config(settings.out):
-                self.folder.check_unchanged(
-                    "teacher", fingerprints["teacher"], "the teacher's weights"
-                )
-
-        self._update, self._tied_updates, self._warned = 0, 0, set[str]()
-        self.state: State = {}
-        self._stop_signals: set[int] = set()
-        if settings.resume:
-            self.folder.check_unchanged("start", fingerprints["start"], "the starting weights")
-            self._update, self.state = self.folder.load_checkpoint(self.policy)
-            self._restore_rollout_batch()
-            reached = f"at least {self._update}, which this run has reached"
-            settings.require("updates", settings.updates >= self._update, reached)
-            console.say(f"Resuming after update {self._update}.")
+        (self._resume if settings.resume else self._start)(Path(script), device)
         self._logged_state = copy.deepcopy(self.state)  # credit() may change its own in place
-        parallel.gather(None)  # every process has read the folder before the first writes to it
-        self.folder.begin(self.settings, Path(script), fingerprints, self.policy, self._update)
-        self._tracker = None
-        if settings.track != "none" and not parallel.rank():
-            first = self._update + 1 if self._update else 0
-            self._tracker = tracking.start(settings, self.folder.path, first)
+        self._tracker = tracking.start(settings, self.folder.path, self._update)
 
-    def _load_tasks(self) -> str:
+    def _start(self, script: Path, device: torch.device) -> None:
+        settings = self.settings
+        self.say_once(replaced_defaults(settings))
+        self.env = make_env(settings)
+        prints = {"data": self._load_tasks(self.env.tasks(settings.eval_split))}
+        # config.json records what "auto" chose, and a resume keeps it.
+        self.settings = loading.with_dtype(settings, loading.load_config(settings), device)
+        tasks = self._train_tasks + self._eval_tasks
+        checks.check_prompts_fit(loading.open_chat(settings), self.env, tasks, settings)
+        prints |= self._load_models(device)
+        parallel.gather(None)  # every process has read the folder before the first writes to it
+        self.folder.begin(self.settings, script, prints)
+
+    def _resume(self, script: Path, device: torch.device) -> None:
+        settings, folder, stored = self.settings, self.folder, self.folder.config
+        self.env = make_env(settings, folder.data_name())
+        held_out = self.env.tasks(settings.eval_split)
+        for first in folder.read("evaluations.jsonl")[:1]:
+            types = {task["type"] for task in first["tasks"]}
+            if added := {x.type for x in evaluation_subset(held_out, settings.eval_tasks)} - types:
+                console.say(f"  not evaluated, as when this run began: {', '.join(sorted(added))}")
+                held_out = [task for task in held_out if task.type in types]
+        prints = {"data": self._load_tasks(held_out)}
+        folder.check_unchanged("data", prints["data"], "the tasks")
+        if settings.dtype == "auto":
+            self.settings = replace(settings, dtype=stored["settings"]["dtype"])
+        prints |= self._load_models(device)
+        folder.check_unchanged("start", prints["start"], "the starting weights")
+        if "teacher" in prints and "teacher" in stored:
+            folder.check_unchanged("teacher", prints["teacher"], "the teacher's weights")
+
+        self._update, self.state = folder.load_checkpoint(self.policy)
+        reached = f"at least {self._update}, which this run has reached"
+        settings.require("updates", settings.updates >= self._update, reached)
+        # Samples depend on the rollout batch, so it is the one that was reached, unless a flag says.
+        if self._update and stored["settings"]["rollout_batch"] == settings.rollout_batch:
+            for logged in folder.read("metrics.jsonl")[self._update :][:1]:
+                self.policy.rollout_batch = logged.get(
+                    "train/rollout_batch", settings.rollout_batch
+                )
+        console.say(f"Resuming after update {self._update}.")
+        parallel.gather(None)
+        folder.go_on(self.settings, script, prints, self._update)
+
+    def _load_tasks(self, held_out: list[Task]) -> str:
         """Returns their fingerprint."""
         settings = self.settings
-        self.env = make_env(settings, self.folder.data_name() if settings.resume else "")
-        held_out = self.env.tasks(settings.eval_split)
         self._eval_tasks = evaluation_subset(held_out, settings.eval_tasks)
-        for first in self.folder.read("evaluations.jsonl")[:1] if settings.resume else ():
-            types = {task["type"] for task in first["tasks"]}
-            if added := sorted({task.type for task in self._eval_tasks} - types):
-                console.say(f"  not evaluated, as when this run began: {', '.join(added)}")
-                held_out = [task for task in held_out if task.type in types]
-                self._eval_tasks = evaluation_subset(held_out, settings.eval_tasks)
         trains = settings.updates or settings.resume
         self._train_tasks = chosen_tasks(self.env.tasks("train"), settings) if trains else []
         if trains and settings.train_tasks:
@@ -158,41 +163,20 @@ class Run:
         tasks = [(task.id, task.text, task.digest) for task in self._train_tasks + self._eval_tasks]
         return hashlib.sha256(repr(tasks).encode()).hexdigest()
 
-    def _load_policy(self, device: torch.device) -> Policy:
-        config = loading.load_config(self.folder.starting_model(self.settings))
-        if not self.settings.resume:  # config.json records the choice, and a resume keeps it
-            self.settings = loading.with_dtype(self.settings, config, device)
-        elif self.settings.dtype == "auto":
-            stored = read_config(self.settings.out)["settings"]
-            self.settings = replace(self.settings, dtype=stored["dtype"])
+    def _load_models(self, device: torch.device) -> dict[str, str]:
+        """Returns their fingerprints."""
         start = self.folder.starting_model(self.settings)
-        bfloat16, rank = loading.uses_bfloat16(start, device), loading.lora_rank(start)
-        self._large = estimate.needs(config, start, bfloat16, rank).parameters >= estimate.LARGE
-        chat = loading.open_chat(start)
-        if not self.settings.resume:
-            text.check_prompts_fit(chat, self.env, self._train_tasks + self._eval_tasks, start)
-        rows = start.rollout_batch
-        if self._large:
-            real = estimate.with_real_prompts(start, chat, self.env, self._eval_tasks)
-            rows = estimate.fitting_batch(config, real, bfloat16, rank, estimate.free_bytes(device))
-            needs = estimate.needs(config, replace(real, rollout_batch=rows), bfloat16, rank)
-            console.say("\n".join(estimate.report(needs, device, self.folder.path)))
-        policy = Policy(*loading.load_model(start, device), self.settings)
-        policy._sampler.limit = rows if rows < start.rollout_batch else None
-        return policy
-
-    def _restore_rollout_batch(self) -> None:
-        """Samples depend on it, so it is the one that the run had reached, unless a flag says."""
-        asked = read_config(self.settings.out)["settings"]["rollout_batch"]
-        for logged in self.folder.read("metrics.jsonl") if self._update else ():
-            if logged["update"] == self._update and asked == self.settings.rollout_batch:
-                self.policy._sampler.limit = logged.get("train/rollout_batch")
-
-    def updates(self) -> Iterator[list[Task]]:
-        """`remaining_updates`, with the learning rate set and the tasks drawn."""
-        for update in self.remaining_updates():
-            self.policy.warm_up(update)
-            yield self.tasks(update)
+        needs = estimate.plan(start, device, self.env, self._eval_tasks)
+        self._large = needs is not None
+        if needs:
+            console.say(estimate.report(needs, device, self.folder.path))
+        self.policy = Policy(*common.load_model(start, device), self.settings)
+        self.policy.rollout_batch = needs.rows if needs else start.rollout_batch
+        self.tools = Tools(self.env, self.policy, self.settings)
+        prints = {"start": weights_fingerprint(self.policy)}
+        if getattr(start, "teacher_model", ""):
+            prints["teacher"] = weights_fingerprint(self.tools.teacher)
+        return prints
 
     def tasks(self, update: int) -> list[Task]:
         return training_tasks(self._train_tasks, update, self.settings)
@@ -200,8 +184,8 @@ class Run:
     def remaining_updates(self) -> Iterator[int]:
         """Their numbers, from 1 or from where the run was stopped. Each gets a seed of its own.
         Before update 1, the starting model is evaluated."""
-        settings, self._first_update = self.settings, self._update + 1
-        if (rows := self.policy._sampler.batch(settings)) < settings.rollout_batch:
+        settings = self.settings
+        if (rows := self.policy.rollout_batch) < settings.rollout_batch:
             console.say(f"To fit in memory, {rows} episodes play side by side.")
         if self._update == 0:
             self._record({"update": 0} | self._evaluate())
@@ -225,7 +209,7 @@ class Run:
             self.folder.save_checkpoint(self.policy, self._update, self._logged_state)
             self._close()
             raise KeyboardInterrupt
-        credit_rule.check_result(batch, credits, state)
+        checks.check_result(batch, credits, state)
         self.lap("credit")
 
     def lap(self, name: str) -> None:
@@ -235,11 +219,11 @@ class Run:
 
     def rounding_noise(self, batch: list[Episode]) -> float:
         """The divergence that rounding alone can give a turn. Ask before the first step."""
-        return passes._rounding_noise(self.policy, common.turns_of(batch))
+        return rounding_noise(self.policy, batch)
 
     def say_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+        if message and message not in self._said:
+            self._said.add(message)
             console.say(message)
 
     def log_loss(self, metrics: Metrics) -> None:
@@ -263,11 +247,6 @@ class Run:
             if grpo:  # 0 if all of the probe's groups tie
                 self._metrics["distill/grad_ratio"] = extra / grpo
 
-    def log(self, batch: list[Episode], credits: Credits, state: State) -> None:
-        """`log_update`, and then `evaluate_and_save`."""
-        self.log_update(batch, credits)
-        self.evaluate_and_save(state)
-
     def log_update(self, batch: list[Episode], credits: Credits) -> None:
         """Print the update's line, and note its metrics and, at intervals, its episodes."""
         self.lap("train")
@@ -279,10 +258,12 @@ class Run:
         metrics["train/learning_rate"] = self.policy.optimizer.param_groups[0]["lr"]
         metrics["time/update"] = time.perf_counter() - self._update_started
         console.say(console.update_line(metrics, self._watched))
-        self._warn(metrics)
-        if update == self._first_update < settings.updates:
-            seconds = _seconds_left(settings, [*self.folder.read("metrics.jsonl"), metrics])
-            console.say(console.end_line(seconds))
+        self._history.append(metrics)
+        for warning in checks.warnings(self._history, settings):
+            self.say_once(warning)
+        if len(self._history) == 1 and update < settings.updates:
+            history = [*self.folder.read("metrics.jsonl"), metrics]
+            console.say(console.end_line(history, settings.updates, settings.eval_every))
         if update == 1 or self._is_due(settings.eval_every):
             whole = update in (1, settings.updates)
             groups = [episode for episode in batch if whole or episode.group < _LOGGED_GROUPS]
@@ -299,8 +280,8 @@ class Run:
         settings, update, metrics = self.settings, self._update, self._metrics
         if self._is_due(settings.eval_every):
             metrics |= self._evaluate()
-        rows = min(parallel.gather(self.policy._sampler.batch(settings)))
-        metrics["train/rollout_batch"] = self.policy._sampler.limit = rows
+        self.policy.rollout_batch = min(parallel.gather(self.policy.rollout_batch))
+        metrics["train/rollout_batch"] = self.policy.rollout_batch
         self._record(metrics)
         self._logged_state = copy.deepcopy(state)
         stopping = any(parallel.gather(bool(self._stop_signals)))
@@ -320,9 +301,7 @@ class Run:
             return
         evaluations = self.folder.read("evaluations.jsonl")
         if self._update:
-            # The most telling episode is a taught one, and a long win that its group did not share.
-            episode = max(self.folder.read("episodes.jsonl"), key=_interest)
-            console.say("\n" + console.credit_table(episode))
+            console.say("\n" + console.credit_table(self.folder.read("episodes.jsonl")))
         console.say("\n" + console.results(evaluations[0], evaluations[-1]))
         history = self.folder.read("metrics.jsonl")[1:]
         for name, meaning in self._watched.items() if history else ():
@@ -341,65 +320,18 @@ class Run:
             self.folder.save_model(self.policy)
         if self._tracker:
             self._tracker.finish()
-        self.folder.unlock()
+        runfolder.unlock()
 
     def _evaluate(self) -> Metrics:
         settings, started = self.settings, time.perf_counter()
         reseed(settings, "evaluation")
         episodes = play_once(self.policy, self.env, self._eval_tasks, settings)
-        evaluation = {
-            "update": self._update,
-            "split": settings.eval_split,
-            "temperature": settings.eval_temperature,
-            "tasks": [_result(episode) for episode in episodes],
-        }
-        self.folder.append("evaluations.jsonl", [evaluation])
-        console.say(f"evaluation after {self._update} updates: {console.success_line(evaluation)}")
-        metrics = {
-            "eval/success": statistics.fmean(episode.won for episode in episodes),
-            "eval/episodes": len(episodes),
-            "eval/valid_share": statistics.fmean(turn.valid for turn in common.turns_of(episodes)),
-        }
-        self._warn_of_format(metrics["eval/valid_share"])
-        by_type = console.success_by_type(evaluation)
-        metrics |= {f"eval/success/{name}": success for name, success in by_type.items()}
-        metrics["eval/mean_of_types"] = statistics.fmean(by_type.values())
-        if (score := console.mean_score(e.turns[-1].outcome.score for e in episodes)) is not None:
-            metrics["eval/score"] = score
+        record = {"update": self._update} | evaluation_record(episodes, settings)
+        self.folder.append("evaluations.jsonl", [record])
+        console.say(f"evaluation after {self._update} updates: {console.success_line(record)}")
+        metrics = evaluation_metrics(episodes, record)
+        self.say_once(checks.format_warning(metrics["eval/valid_share"], settings))
         return metrics | {"time/eval": time.perf_counter() - started}
-
-    def _warn_of_format(self, valid_share: float) -> None:
-        if "format" not in self._warned and (
-            warning := text.format_warning(valid_share, self.settings)
-        ):
-            self._warned.add("format")
-            console.say(warning)
-
-    def _warn(self, metrics: Metrics) -> None:
-        self._warn_of_format(metrics["train/valid_share"])
-        if skipped := round(metrics["train/skipped_share"] * metrics["train/steps"]):
-            console.say(f"Warning: {skipped} optimiser steps skipped for a non-finite gradient.")
-        for name, warning in _LIMIT_WARNINGS.items():
-            if metrics[name] > 0.5:
-                self.say_once(warning)
-        tied = metrics["train/tied_share"] == 1 and self.settings.needs_groups
-        self._tied_updates = self._tied_updates + 1 if tied else 0
-        if self._tied_updates == _TIED_UPDATES_BEFORE_WARNING:
-            advice = "Try a stronger --model, more --max-turns or a larger --group-size."
-            if metrics["train/success"] > 0.5:
-                advice = "The model may have mastered these tasks."
-            console.say(
-                f"Warning: for {self._tied_updates} updates, every group's episodes have tied in "
-                f"reward, which gives GRPO nothing to learn from. {advice}"
-            )
-
-
-def _seconds_left(settings: Settings, history: list[Metrics]) -> float:
-    """If updates and evaluations go on taking as long as the latest."""
-    latest = {name: value for metrics in history for name, value in metrics.items()}
-    coming = range(int(latest["update"]), settings.updates)
-    evaluations = 1 + sum(settings.eval_every > 0 and n % settings.eval_every == 0 for n in coming)
-    return len(coming) * latest["time/update"] + evaluations * latest.get("time/eval", 0)
 
 
 def play_once(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -> list[Episode]:
@@ -417,23 +349,15 @@ def reseed(settings: Settings, purpose: str) -> None:
     torch.manual_seed(random.Random(f"{settings.seed} {purpose}").getrandbits(63))
 
 
-def gradient_norm(policy: Policy, loss: Tensor) -> float:
-    """Leaves the accumulated gradient as it is."""
-    return _gradient_norm(policy.weights, loss)
+def rounding_noise(policy: Policy, batch: list[Episode]) -> float:
+    """The largest mean gap that rounding alone gives a turn, found by scoring some again in other
+    company. The weights must not have moved since the rollout. It is 0 in float32."""
+    turns = common.turns_of(batch)
+    some = turns[:: len(turns) // 32 + 1] if policy.bfloat16 else []
+    gaps = (new - turn.logprobs for turn, new in zip(some, policy.score(some), strict=True))
+    return max((gap.abs().mean().item() for gap in gaps), default=0.0)
 
 
 def _gradient_norm(weights: list[Tensor], loss: Tensor) -> float:
     gradients = torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True)
     return torch.nn.utils.get_total_norm(x for x in gradients if x is not None).item()
-
-
-def _result(episode: Episode) -> dict[str, Any]:
-    result = {"id": episode.task.id, "type": episode.task.type, "won": episode.won}
-    score = episode.turns[-1].outcome.score
-    return result if score is None else result | {"score": score}
-
-
-def _interest(episode: dict[str, Any]) -> tuple[bool, bool, bool, int, int]:
-    has_signal = any(abs(turn["advantages"][0]) > 0.1 for turn in episode["turns"])
-    has_teacher = any(turn["privileged"] for turn in episode["turns"])
-    return has_teacher, episode["won"], has_signal, episode["update"], len(episode["turns"])

@@ -1,16 +1,11 @@
 """Find and load a chat model, or say in one message why it cannot be used."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
-import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +13,44 @@ import torch
 import transformers
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
-from agent_opd import console, env_loading, memory
+from agent_opd import env_loading, memory
 from agent_opd.chat import Chat
-from agent_opd.settings import AnySettings, Settings, model_folder
+from agent_opd.settings import AnySettings, Settings
 from agent_opd.worlds import InputError, user_path
 
-TINY_MODELS = Path(__file__).parent.parent / "models"
+TINY_MODELS = Path(__file__).with_name("models")  # installed; a checkout has them at its root
+TINY_MODELS = TINY_MODELS if TINY_MODELS.is_dir() else Path(__file__).parent.parent / "models"
 _WIDE = 512  # the hidden size from which bfloat16 is faster on a CPU
-_OTHER_TORCH = (
-    "Install a build for your card and driver from pytorch.org (CUDA 13 needs driver 580, and a "
-    "V100 or P100 needs CUDA 12.6), or give --device cpu."
-)
+
+# An H100 would choose cuDNN's attention: it plans anew for each shape, and can give NaN.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+@contextmanager
+def located(settings: Settings) -> Iterator[str]:
+    """What to give from_pretrained(). Whatever then goes wrong ends in one message."""
+    name, verbosity = locate(settings), transformers.logging.get_verbosity()
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # its reports would bury that message
+    try:
+        yield name
+    except Exception as error:  # the hub, JSON and safetensors each raise their own kinds
+        if isinstance(error, InputError) or memory.is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"cannot load the model {name}: {first_line(error)} Check the name and your "
+            "connection, or give --model a folder with a tokenizer and safetensors weights."
+        ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def load_config(settings: Settings) -> Any:
     """Without the weights, so that what cannot work is refused before they are fetched."""
-    name = locate(settings)
-    config = _load(AutoConfig, name)
+    with located(settings) as name:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"the model {name} is a {config.model_type}. Give --model a chat model.")
     needed = settings.max_prompt_tokens + settings.max_new_tokens
@@ -48,52 +62,42 @@ def load_config(settings: Settings) -> Any:
     return config
 
 
-def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
-    """The model on its device, and its tokenizer. Safetensors only, and no remote code."""
-    name = locate(settings)
-    transformers.logging.disable_progress_bar()
-    tokenizer = open_chat(settings).tokenizer
-    # float32 whatever the file holds: in bfloat16, steps of 1e-6 would be rounded away.
-    options = {"dtype": torch.float32, "use_safetensors": True, "output_loading_info": True}
-    narrowed = lora_rank(settings) and uses_bfloat16(settings, device)
-    settings = replace(settings, dtype="bfloat16") if narrowed else settings
-    first = torch.device("cpu") if narrowed else device  # it may fit the card only once narrowed
-    model, report = _load(AutoModelForCausalLM, name, device_map={"": first}, **options)
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"the model {name} lacks weights, such as {missing[0]}. Fetch it again.")
-    _check_logits(model.eval(), name)
-    # An H100 would choose cuDNN's attention: it plans anew for each shape, and can give NaN.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    return prepare(model, settings).to(device), tokenizer
+def open_chat(settings: Settings) -> Chat:
+    """The tokenizer's side of a model, without its weights."""
+    with located(settings) as name:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    _require_template(name, tokenizer)
+    return Chat(tokenizer, None, settings.plain_reasoning)
 
 
-def prepare(model: Any, settings: Settings) -> Any:
-    if settings.gradient_checkpointing:
-        memory.checkpoint_layers(model)
-    if not lora_rank(settings):
-        return model
-    model = _with_adapter(model, settings)
-    return memory.narrow(model) if uses_bfloat16(settings, model.device) else model
+def _require_template(name: str, tokenizer: Any) -> None:
+    if not tokenizer.chat_template:
+        raise InputError(f"the model {name} has no chat template. Use an instruction-tuned one.")
 
 
-def logits_of(model: Any, hidden: Tensor) -> Tensor:
-    """The model's last step, on its own, so that it can be taken for a few positions at a time."""
-    logits, config = model.get_output_embeddings()(hidden), model.config.get_text_config()
+@torch.no_grad()
+def check_model(name: str, model: Any, tokenizer: Any, missing: Collection[str]) -> None:
+    """Training calls the decoder and the head apart, so together they must be the model."""
+    _require_template(name, tokenizer)
+    if missing:
+        raise InputError(f"the model {name} lacks weights, such as {min(missing)}. Fetch it again.")
+    ids = torch.arange(4, device=model.device)[None]
+    hidden = model.eval().get_decoder()(input_ids=ids).last_hidden_state
+    ours = as_the_model_scales(model.get_output_embeddings()(hidden), model)
+    if not torch.allclose(ours, model(input_ids=ids).logits, atol=1e-3, rtol=1e-3):
+        raise InputError(
+            f"the model {name} gives logits that are not finite, or makes them in a way that "
+            "as_the_model_scales() in loading.py does not know. Add it there, or use another model."
+        )
+
+
+def as_the_model_scales(logits: Tensor, model: Any) -> Tensor:
+    """What a few architectures do to the output of their head."""
+    config = model.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
     logits = logits if scale == 1 else logits * scale  # Cohere, Granite
     cap = getattr(config, "final_logit_softcapping", None)  # Gemma
     return cap * (logits / cap).tanh() if cap else logits
-
-
-@torch.no_grad()
-def _check_logits(model: Any, name: str) -> None:
-    ids = torch.arange(4, device=model.device)[None]
-    ours = logits_of(model, model.get_decoder()(input_ids=ids).last_hidden_state)
-    if not torch.allclose(ours, model(input_ids=ids).logits, atol=1e-3, rtol=1e-3):
-        raise InputError(
-            f"the model {name} gives logits that are not finite, or makes them in a way that "
-            "logits_of() in loading.py does not know. Add it there, or use another model."
-        )
 
 
 def lora_rank(settings: Settings) -> int:
@@ -113,17 +117,10 @@ def lora_rank(settings: Settings) -> int:
     )
 
 
-def _with_adapter(model: Any, settings: Settings) -> Any:
-    from peft import LoraConfig, PeftModel, get_peft_model
+def with_adapter(model: Any, settings: Settings) -> Any:
+    """The user's own, from --adapter, to go on training."""
+    from peft import PeftModel
 
-    if not settings.adapter:
-        rank = settings.lora_rank
-        config = LoraConfig(
-            task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
-        )
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(settings.seed)  # the same start in every process, and on a resume
-            return get_peft_model(model, config)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on
@@ -133,7 +130,7 @@ def _with_adapter(model: Any, settings: Settings) -> Any:
     except Exception as error:
         raise InputError(
             f"--adapter {settings.adapter} does not fit --model {settings.model}: "
-            f"{_reason(error)[:200]} Name the model that it was trained on."
+            f"{first_line(error)[:200]} Name the model that it was trained on."
         ) from error
 
 
@@ -144,6 +141,7 @@ def _adapter_options(folder: Path, model: Any) -> dict[str, Any]:
     from peft import LoraConfig
 
     config = LoraConfig.from_pretrained(str(folder))
+    config.megatron_config = None  # with it, peft would import a module that the file names
     with safe_open(folder / "adapter_model.safetensors", "pt") as file:
         names = " ".join(file.keys())
     inner, options = "language_model.", dict[str, Any]()
@@ -156,7 +154,7 @@ def _adapter_options(folder: Path, model: Any) -> dict[str, Any]:
     if config.ensure_weight_tying and ".lora_embedding_" in names:
         config.ensure_weight_tying = False
     elif not options:
-        return {}
+        return {"config": config}
     config.target_modules = re.findall(r"base_model\.model\.(\S+)\.lora_", names)
     return options | {"config": config}
 
@@ -182,7 +180,9 @@ def _tiny_model(settings: Settings) -> Path:
 
 def _local_folder(settings: Settings) -> Path:
     """Where --model would be on this machine. For a model on the hub, it does not exist."""
-    return _tiny_model(settings) if settings.model == "tiny" else model_folder(settings.model)
+    if settings.model == "tiny":
+        return _tiny_model(settings)
+    return env_loading.shipped_or_own(settings.model, "models")
 
 
 def shipped_model(settings: Settings) -> Path | None:
@@ -212,43 +212,8 @@ def locate(settings: Settings) -> str:
     return name
 
 
-def _load(loader: Any, name: str, **options: Any) -> Any:
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its reports would bury our one message
-    try:
-        with _unicode_path(name) if loader is AutoTokenizer else nullcontext(name) as path:
-            return loader.from_pretrained(path, trust_remote_code=False, **options)
-    except Exception as error:  # the hub, JSON and safetensors each raise their own kinds
-        if is_out_of_memory(error):
-            raise
-        raise InputError(
-            f"cannot load the model {name}: {_reason(error)} Check the name and your connection, "
-            "or give --model a folder with a tokenizer and safetensors weights."
-        ) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def _unicode_path(folder: str | Path) -> Iterator[str]:
-    """Under the C locale a path with accents is not Unicode, and tokenizers takes no other. A link
-    then stands in for it."""
-    if not re.search("[\udc80-\udcff]", str(folder)):
-        yield str(folder)
-        return
-    with tempfile.TemporaryDirectory() as links:
-        (link := Path(links, "model")).symlink_to(Path(folder).absolute())
-        yield str(link)
-
-
-def _reason(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [repr(error)])[0]
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    said = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
-    by_text = isinstance(error, RuntimeError) and any(words in str(error) for words in said)
-    return by_text or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def uses_bfloat16(settings: Settings, device: torch.device) -> bool:
@@ -263,48 +228,38 @@ def with_dtype(settings: AnySettings, config: Any, device: torch.device) -> AnyS
     bfloat16 = uses_bfloat16(settings, device)
     if settings.dtype == "auto" and device.type == "cpu":
         bfloat16 = _has_bfloat16_instructions() and config.get_text_config().hidden_size >= _WIDE
+    if settings.dtype == "auto" and is_finer_than_bfloat16(config):
+        bfloat16 = False
     return replace(settings, dtype="bfloat16" if bfloat16 else "float32")
+
+
+def is_finer_than_bfloat16(config: Any) -> bool:
+    """As a run's model/ is. Most of what RL changes in a weight is less than bfloat16's step, so
+    computing in that type would round much of the training away."""
+    return config.dtype == torch.float32
 
 
 def _has_bfloat16_instructions() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-def open_chat(settings: Settings) -> Chat:
-    """The tokenizer's side of a model, without its weights."""
-    name = locate(settings)
-    tokenizer = _load(AutoTokenizer, name)
-    if not tokenizer.chat_template:
-        raise InputError(f"the model {name} has no chat template. Use an instruction-tuned one.")
-    return Chat(tokenizer, None, settings.plain_reasoning)
-
-
 def choose_device(name: str) -> torch.device:
-    if name != "cpu" and not torch.cuda.is_available():
-        _warn_of_idle_card()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     available = ["cpu", *(["cuda", *gpus] if gpus else [])]
     if name not in available:
-        raise InputError(f"--device: this machine offers {', '.join(available)}, not {name}.")
-    if name != "cpu":
-        major, minor = torch.cuda.get_device_capability(name)
-        built = [int(x) for x in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
-        if 10 * major + minor < min(built, default=0):
-            card = torch.cuda.get_device_name(name)
-            raise InputError(f"this torch has no code for the {card}. {_OTHER_TORCH}")
+        raise InputError(
+            f"--device: torch {torch.__version__} finds {', '.join(available)}, not {name}. If "
+            "there is such a card, install a build for it and its driver from pytorch.org."
+        )
     return torch.device(name)
 
 
-@cache  # once is enough
-def _warn_of_idle_card() -> None:
-    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    found = subprocess.run(query, capture_output=True, text=True)
-    if not found.returncode and (card := found.stdout.partition("\n")[0]):
-        console.say(
-            f"Warning: torch {torch.__version__} cannot use this machine's GPU (name and driver: "
-            f"{card}). {_OTHER_TORCH}"
-        )
+def save_model(model: Any, tokenizer: Any, generation_config: Any, folder: Path) -> None:
+    """With its own generation defaults, written as they came: save_pretrained() refuses some."""
+    transformers.logging.disable_progress_bar()
+    model.generation_config = transformers.GenerationConfig()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    generation_config.to_json_file(folder / "generation_config.json")

@@ -1,8 +1,7 @@
 """What keeps a large model within memory. None of it changes the loss or its gradient."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,29 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from agent_opd import console
+
 CHUNK_LOGITS = 1 << 26  # 256 MB in float32: 441 positions of Qwen's vocabulary
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+    by_text = isinstance(error, RuntimeError) and any(words in str(error) for words in said)
+    return by_text or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def halving(function: Callable[[list], list], items: list, size: int) -> tuple[list, int]:
+    """function(items), `size` at a time or as many as memory allows. Also returns that number."""
+    results: list = []
+    while part := items[len(results) :][:size]:
+        try:
+            results += function(part)
+        except Exception as error:
+            if len(part) == 1 or not is_out_of_memory(error):
+                raise
+            size = len(part) // 2
+            console.say(f"Out of memory. Going on with a rollout batch of {size}.")
+    return results, size
 
 
 def in_chunks(function: Callable[[slice], Tensor], positions: int, vocabulary: int) -> Tensor:
@@ -58,33 +79,3 @@ def narrow(model: Any) -> Any:
         if frozen and layer.weight is not embedding and "lora_" not in name:
             layer.weight.data = layer.weight.data.to(torch.bfloat16)
     return model
-
-
-@contextmanager
-def _merged_adapters(model: Any, bfloat16: bool) -> Iterator[bool]:
-    """For a while, plain layers that hold weight + adapter stand in for LoRA's: a GPU's decode
-    step takes as long as it has operations. They are copies, since merging in place would round
-    the base. In float32 they would not fit a small card. Yields whether there are any."""
-    layers = [(x, name, layer) for x in model.modules() for name, layer in x.named_children()]
-    replaced = [place for place in layers if bfloat16 and _is_plain_lora(place[2])]
-    head = model.get_output_embeddings()
-    if replaced and isinstance(head, torch.nn.Linear):  # or autocast would round it at every step
-        replaced += [place for place in layers if place[2] is head]
-    try:
-        for parent, name, layer in replaced:
-            base = getattr(layer, "base_layer", layer)
-            deltas = (layer.get_delta_weight(adapter) for adapter in getattr(layer, "lora_A", ()))
-            plain = torch.nn.Linear(1, 1, device="meta")
-            plain.weight = torch.nn.Parameter(sum(deltas, base.weight).bfloat16(), False)
-            plain.bias = base.bias
-            setattr(parent, name, plain)
-        yield bool(replaced)
-    finally:
-        for parent, name, layer in replaced:
-            setattr(parent, name, layer)
-
-
-def _is_plain_lora(layer: Any) -> bool:
-    """Not DoRA, for one, which is more than a sum."""
-    linear = isinstance(getattr(layer, "base_layer", None), torch.nn.Linear)
-    return linear and not (layer.lora_variant or any(layer.lora_bias.values()))

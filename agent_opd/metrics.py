@@ -1,4 +1,4 @@
-"""The numbers that a run logs of a batch and its credit."""
+"""The numbers that a run logs of a batch, its credit and an evaluation."""
 
 import math
 import statistics
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 import common
+from agent_opd import console
+from agent_opd.settings import Settings
 from common import Credits, Episode, Metrics, Policy
 
 
@@ -22,7 +24,7 @@ def note_diagnostics(credits: Credits, **columns: Any) -> None:
 
 
 def batch_metrics(batch: list[Episode], credits: Credits, policy: Policy) -> Metrics:
-    turns = common.turns_of(batch)
+    turns, chat = common.turns_of(batch), policy.chat
     rewards = defaultdict(set)
     for episode in batch:
         rewards[episode.group].add(episode.reward)
@@ -33,7 +35,7 @@ def batch_metrics(batch: list[Episode], credits: Credits, policy: Policy) -> Met
         "train/tied_share": [len(distinct) == 1 for distinct in rewards.values()],
         "train/valid_share": [turn.valid for turn in turns],
         "train/admissible_share": [
-            turn.action in map(str.lower, turn.observation.admissible)
+            turn.action.lower() in map(str.lower, turn.observation.admissible)
             for turn in turns
             if turn.observation.admissible
         ],
@@ -41,7 +43,9 @@ def batch_metrics(batch: list[Episode], credits: Credits, policy: Policy) -> Met
         "train/reply_tokens": [len(turn.reply_ids) for turn in turns],
         "train/shortened_share": [turn.prompt.shortened for turn in turns],
         "train/cut_off_share": [
-            not (ids[-1] in policy.chat.end_ids or getattr(ids, "complete", False))
+            not (
+                ids[-1] in chat.end_ids or (policy.settings.stop_at_action and chat.has_action(ids))
+            )
             for ids in (turn.reply_ids for turn in turns)
         ],
     }
@@ -52,3 +56,25 @@ def batch_metrics(batch: list[Episode], credits: Credits, policy: Policy) -> Met
         metrics[f"credit/{name}"] = statistics.fmean(column)
         metrics[f"credit/{name}/median"] = statistics.median(column)
     return metrics
+
+
+def evaluation_record(episodes: list[Episode], settings: Settings) -> dict[str, Any]:
+    tasks = [
+        {"id": e.task.id, "type": e.task.type, "won": e.won}
+        | ({} if (score := e.turns[-1].outcome.score) is None else {"score": score})
+        for e in episodes
+    ]
+    return {"split": settings.eval_split, "temperature": settings.eval_temperature, "tasks": tasks}
+
+
+def evaluation_metrics(episodes: list[Episode], record: dict[str, Any]) -> Metrics:
+    by_type = console.success_by_type(record)
+    metrics = {
+        "eval/success": statistics.fmean(episode.won for episode in episodes),
+        "eval/episodes": len(episodes),
+        "eval/valid_share": statistics.fmean(turn.valid for turn in common.turns_of(episodes)),
+        **{f"eval/success/{name}": success for name, success in by_type.items()},
+        "eval/mean_of_types": statistics.fmean(by_type.values()),
+    }
+    score = console.mean_score(task.get("score") for task in record["tasks"])
+    return metrics if score is None else metrics | {"eval/score": score}

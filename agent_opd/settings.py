@@ -1,29 +1,24 @@
-"""The settings that every script shares, their presets, and the command line.
+"""The settings that every script shares, and the command line.
 
-A field's default is the papers' value on ALFWorld. The environment and the preset replace some
-defaults, and a flag overrides them all.
+A field's default is the papers' value on ALFWorld. The layers in presets.py replace some of them,
+and a flag overrides them all. `--help` shows what a command's defaults come to.
 """
 
 import argparse
-import json
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass, fields
-from pathlib import Path
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, Literal, TypeVar, get_args
 
-import psutil
 import torch
 import tyro
 
-from agent_opd import console, env_loading
-from agent_opd.helptext import help_text
-from agent_opd.worlds import InputError, user_path
+from agent_opd import env_loading, presets, runconfig
+from agent_opd.console import flag
+from agent_opd.worlds import InputError
 from envs import BUILT_IN
 
-FORMAT = 1  # of the run folder
-TINY_MARK = "agent_opd_tiny"
 Preset = Literal["laptop", "gpu", "paper"]
 
 
@@ -109,7 +104,7 @@ class Settings:
 
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # a script's own defaults, by environment
     LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults for the tiny model's preset
-    _TRAINS: ClassVar[bool] = True
+    TRAINS: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         for field in fields(Settings):
@@ -120,7 +115,7 @@ class Settings:
         enough = self.group_size >= 2 or not self.needs_groups
         self.require("group_size", enough, "at least 2, to have rewards to compare")
         self.require("dual_clip", self.dual_clip > 1, "above 1")
-        held_out = self.eval_split != "train" or not self._TRAINS
+        held_out = self.eval_split != "train" or not self.TRAINS
         self.require("eval_split", held_out, "a held-out split")
         self.require("model", bool(self.model), 'a name, a folder or "tiny"')
         self.require("data", bool(self.data), 'a folder, "generated" or "official"')
@@ -150,7 +145,8 @@ class Settings:
 
     def require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
-            raise InputError(f"{flag(name)} must be {rule}, not {getattr(self, name)!r}.")
+            value = runconfig.recorded(self)[name] if name == "retriever" else getattr(self, name)
+            raise InputError(f"{flag(name)} must be {rule}, not {value!r}.")
 
     def require_defaults(self, reason: str, *names: str) -> None:
         for name in names:
@@ -175,55 +171,6 @@ _POSITIVE = (
 _ONLY_FOR = {"goals": "webshop", "split_by": "webshop", "retriever": "searchqa"}
 _ONLY_FOR |= dict.fromkeys(["sandbox", "tool_seconds", "tool_megabytes"], "python")
 
-_BATCH_SIZES = ("tasks_per_update", "group_size", "max_turns")
-_LAYERS = ("paper", "laptop", "gpu", "generated")  # of Env.default_settings
-
-_LAPTOP = {
-    "model": "tiny",
-    "data": "generated",
-    "engine": "builtin",
-    "updates": 15,
-    "tasks_per_update": 8,
-    "minibatch_turns": 64,
-    "kl_coef": 0.01,  # for every script, though SMRC-SD's paper has none
-    "warmup_updates": 0,
-}
-# Sized for a 16 GB card, even one without bfloat16. The rollout batch shrinks to fit it.
-_GPU = {
-    "model": "Qwen/Qwen3-1.7B",
-    "lora_rank": 16,
-    "updates": 50,
-    "tasks_per_update": 8,
-    "minibatch_turns": 64,
-    "max_prompt_tokens": 2048,
-    "max_new_tokens": 256,
-    "rollout_batch": 128,
-    "warmup_updates": 0,
-    "eval_tasks": 128,
-    "eval_every": 10,
-    "save_every": 1,  # adapters are small
-}
-# These follow the model and the data, whichever preset chose them.
-_TINY_MODEL = {"learning_rate": 1e-4, "max_new_tokens": 16, "micro_batch": 32, "rollout_batch": 128}
-_TINY_MODEL |= {"gradient_checkpointing": False}
-# An unstaged start on the generated ALFWorld games learns more slowly, and most of its groups tie.
-_EARLY_LAPTOP = {"updates": 24, "eval_every": 12, "kl_coef": 0.0, "entropy_coef": 0.0}
-# A small pretrained model on a CPU.
-_PRETRAINED_LAPTOP = {
-    "updates": 8,
-    "tasks_per_update": 4,
-    "minibatch_turns": 48,
-    "learning_rate": 3e-5,
-    "max_new_tokens": 32,
-    "micro_batch": 8,
-    "eval_tasks": 96,
-    "eval_every": 0,
-    "save_every": 4,
-}
-_AMPLE_MEMORY = 12 << 30  # bytes, from which such a model's layers are not recomputed
-_LORA = {"learning_rate": 1e-5}  # ours: adapters need larger steps than all weights do
-_GENERATED_DATA = {"eval_split": "test", "eval_tasks": 256, "eval_temperature": 0.4}
-
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
@@ -231,149 +178,48 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
     """The preset's defaults, overridden by `chosen`: make_settings(Settings, updates=5)."""
     if preset not in get_args(Preset):
         raise InputError(f"--preset must be laptop, gpu or paper, not {preset!r}.")
-    env = env_loading.family_of(chosen.get("env", cls.env))
-    of_env = _env_settings(chosen.get("env", cls.env))
-    # What an environment or a script sets outright wins over the preset. BY_ENV holds a paper's
-    # values, which do not.
-    outright = {name: x for name, x in of_env.items() if name not in _LAYERS}
-    outright |= {k: x for k, x in _redeclared(cls).items() if not _by_env(cls, k)}
-    given = outright | chosen
-
-    values: dict[str, Any] = {"preset": preset, "plain_reasoning": True}
-    values |= {"engine": "builtin", "eval_split": "test"} | of_env.get("paper", {})
-    values |= cls.BY_ENV.get(env, {})
-    if preset == "paper":
-        values["rollout_batch"] = 128
-    else:
-        values |= (_LAPTOP if preset == "laptop" else _GPU) | of_env.get(preset, {})
-    if generated := (values | given).get("data") == "generated":
-        values |= _GENERATED_DATA | of_env.get("generated", {})
-    adapters = any((values | given).get(name) for name in ("lora_rank", "adapter"))
-    if _is_tiny(model := (values | given).get("model", cls.model)):
-        early = _is_tiny(model, "early") and generated and preset == "laptop"
-        values |= _TINY_MODEL | (_EARLY_LAPTOP if early else {})
-        outright |= cls.LAPTOP if preset == "laptop" else {}
-    elif preset == "laptop":
-        values |= _PRETRAINED_LAPTOP | ({"learning_rate": 3e-4} if adapters else {})
-        if generated:  # the only tasks that we tuned on
-            values |= {"kl_coef": 0.0, "entropy_coef": 0.0}  # so tied groups need no pass
-            values |= {"micro_batch": 12} if env == "searchqa" else {}  # its prompts are short
-        values["gradient_checkpointing"] = psutil.virtual_memory().total < _AMPLE_MEMORY
-    elif adapters:
-        values |= _LORA
-    values |= outright
-    so_far = {name: getattr(cls, name) for name in (*_BATCH_SIZES, "minibatch_turns")}
-    so_far |= values | chosen
-    most = math.prod(so_far[name] for name in _BATCH_SIZES)
-    if "minibatch_turns" not in given and 1 < most <= so_far["minibatch_turns"]:
-        values["minibatch_turns"] = max(most // 4, 1)  # GraphOPD needs several steps an update
-    if chosen.get("resume") and (user_path(chosen.get("out", "")) / "config.json").is_file():
-        values |= _stored(cls, chosen.get("out", ""))  # a default may have changed since
-    return cls(**values | chosen)
-
-
-def _env_settings(env: str) -> dict[str, Any]:
-    cls = env_loading.env_class(env)
-    inherited = [vars(parent).get("default_settings", {}) for parent in reversed(cls.__mro__)]
-    merged: dict[str, Any] = {}
-    for name, value in (pair for each in inherited for pair in each.items()):
-        merged[name] = merged.get(name, {}) | value if name in _LAYERS else value
-    names = {*merged, *(name for layer in _LAYERS for name in merged.get(layer, ()))}
-    if unknown := sorted(names - {*_LAYERS, *(field.name for field in fields(Settings))}):
-        raise InputError(f"{cls.__name__}.default_settings: there is no setting {unknown[0]}.")
-    return merged
-
-
-ENVS = {name: _env_settings(name)["paper"] for name in BUILT_IN}  # the papers' values
-
-
-def _redeclared(cls: type[Settings]) -> dict[str, Any]:
-    """The shared settings to which a script's class gives defaults of its own."""
-    own = [x for x in cls.__mro__ if x is not Settings and "_ONLY_HIDES" not in vars(x)]
-    names = (field.name for field in fields(Settings))
-    return {name: getattr(cls, name) for name in names if any(name in vars(x) for x in own)}
-
-
-def _by_env(cls: type[Settings], name: str) -> bool:
-    return any(name in values for values in cls.BY_ENV.values())
-
-
-def replaced_defaults(settings: Settings) -> str:
-    """A note on the defaults of a script's class that this run does not use, flags aside."""
-    cls, shared = type(settings), {field.name for field in fields(Settings)}
-    choosing = ("preset", "env", "model", "data", "lora_rank", "adapter")
-    usual = make_settings(cls, **{name: getattr(settings, name) for name in choosing})
-    declared = {f.name: f.default for f in fields(cls) if f.name not in shared} | _redeclared(cls)
-    replaced = [
-        f"{flag(name)} {getattr(usual, name)} for {default}"
-        for name, default in declared.items()
-        if name not in choosing and default not in (MISSING, getattr(usual, name))
-        if getattr(settings, name) == getattr(usual, name)
-    ]
-    note = "Note: in place of the script's defaults, the preset, BY_ENV or LAPTOP gives"
-    return f"{note} {', '.join(replaced)}." if replaced else ""
-
-
-def _stored(cls: type[Settings], folder: str) -> dict[str, Any]:
-    """A setting that is newer than the run has its field's default, which changes nothing."""
-    defaults = {field.name: field.default for field in fields(cls) if field.default is not MISSING}
-    stored = defaults | read_config(folder)["settings"]
-    return {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
-
-
-def model_folder(model: str) -> Path:
-    return env_loading.shipped_or_own(model, "models")
-
-
-def _is_tiny(model: str, kind: str = "") -> bool:
-    """Also a rebuilt or further trained tiny model: its config.json carries the mark."""
-    try:
-        config = model_folder(model) / "config.json"
-        mark = f'"{TINY_MARK}": "{kind}"' if kind else TINY_MARK
-        return not kind if model == "tiny" else bool(model) and mark in config.read_text("utf-8")
-    except (OSError, ValueError):
-        return False
+    if chosen.get("resume"):  # a run goes on as it began, though a default may have changed since
+        config = runconfig.read_config(chosen.get("out", ""))
+        stored = runconfig.stored_settings(cls, config["settings"])
+        runconfig.require_given(stored, chosen)
+        return cls(**stored | chosen)
+    defaults = presets.layers(cls, Settings, preset, chosen)
+    return cls(**presets.merged([*defaults, {"preset": preset}, chosen]))
 
 
 def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) -> AnySettings:
     """Read the command line twice: first the flags that choose defaults, then all of them."""
     argv = list(sys.argv[1:] if argv is None else argv)
+    counts = ("lora_rank", *presets.BATCH_SIZES)
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("--env", "--preset", "--model", "--data", "--out", "--adapter", "--device"):
-        first.add_argument(name, nargs="?")
-    for name in ("lora_rank", *_BATCH_SIZES):
-        first.add_argument(flag(name), f"--{name}", nargs="?")
-    first.add_argument("--resume", action="store_true")
+    for name in ("env", "preset", "model", "data", "out", "adapter", "device", *counts):
+        first.add_argument(*{flag(name), f"--{name}"}, dest=name, nargs="?")
+    for name in ("sandbox", "retriever", "resume") if "--resume" in argv else ():
+        first.add_argument(flag(name), nargs="?", const=name == "resume")
     found: dict[str, Any] = {k: x for k, x in vars(first.parse_known_args(argv)[0]).items() if x}
-    if found.pop("resume", False) and not {"-h", "--help"} & set(argv):
-        return tyro.cli(cls, default=cls(**_stored(cls, found.get("out", ""))), args=argv)
-    for name in ("lora_rank", *_BATCH_SIZES):  # tyro reports one that is no number
+    if {"-h", "--help"} & set(argv):
+        found.pop("resume", None)
+    for name in counts:  # tyro reports one that is no number
         if (number := found.pop(name, "")).isdecimal():
             found[name] = int(number)
     on_gpu = torch.cuda.is_available() and found.get("device") != "cpu"
-    found.setdefault(
-        "preset", "gpu" if on_gpu and not _is_tiny(found.get("model", "")) else "laptop"
-    )
-    defaults = make_settings(cls, **found)
-    if {"-h", "--help"} & set(argv):
-        console.say(help_text(defaults, make_settings(cls, "paper", env=defaults.env)))
-        sys.exit(0)
+    usual = "gpu" if on_gpu and not presets.is_tiny(found.get("model", "")) else "laptop"
+    defaults = make_settings(cls, **{"preset": usual} | found)
     return tyro.cli(cls, default=defaults, args=argv)
 
 
-def read_config(folder: str) -> dict[str, Any]:
-    path = user_path(folder) / "config.json"
-    if not folder or not path.is_file():
-        raise InputError(f"--resume needs --out to name a run folder, and there is no {path}.")
-    try:
-        config = json.loads(path.read_bytes())
-        version, _, _, _ = (config[key] for key in ("format", "method", "settings", "data"))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Restore it or start anew.") from error
-    if version != FORMAT:
-        raise InputError(f"{path} has format {version}; this version reads format {FORMAT}.")
-    return config
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def replaced_defaults(settings: Settings) -> str:
+    """A note on the defaults that a script's class declares, and that a layer has replaced."""
+    cls, shared = type(settings), {field.name for field in fields(Settings)}
+    choosing = {x: getattr(settings, x) for x in ("env", "model", "data", "lora_rank", "adapter")}
+    usual = vars(make_settings(cls, settings.preset, **choosing))
+    declared = {x.name: x.default for x in fields(cls) if x.name not in shared}
+    declared |= presets.redeclared(cls, Settings)
+    declared |= cls.BY_ENV.get(env_loading.family_of(settings.env), {})
+    replaced = [
+        f"{flag(name)} {usual[name]} for {default}"
+        for name, default in declared.items()
+        if name not in choosing and getattr(settings, name) == usual[name] != default
+    ]
+    note = f"Note: in place of the script's defaults, the {settings.preset} preset gives"
+    return f"{note} {', '.join(replaced)}." if replaced else ""

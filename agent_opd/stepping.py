@@ -8,7 +8,6 @@ import multiprocessing
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -36,19 +35,17 @@ class Worlds:
     def __init__(self, env: Env, seconds: float) -> None:
         self._env, self._seconds = env, seconds
         self._playing: dict[Hashable, tuple[Task, Env]] = {}
-        self._waiting: deque[tuple[Hashable, Task]] = deque()
-        self._places, self._turns, self._last_report = 0, 0, time.monotonic()
+        self._turns, self._last_report = 0, time.monotonic()
 
     def __enter__(self) -> "Worlds":
         return self
 
     def __exit__(self, failure: type | None, *_: Any) -> None:
-        closings = [(task, world.close) for task, world in self._playing.values()]
         if failure is None:
-            self._call(closings)
-        for closing in closings if failure else ():
+            self.close(list(self._playing))
+        for task, world in self._playing.values():
             with suppress(InputError):  # the first failure is the one to report
-                self._call_here(*closing, seconds=1)
+                self._call_here(task, world.close, seconds=1)
 
     def __getitem__(self, episode: Hashable) -> Env:
         return self._playing[episode][1]
@@ -64,27 +61,16 @@ class Worlds:
         self._playing |= started
         return self._call([(task, partial(w.reset, task)) for task, w in started.values()])
 
-    def _queue(self, episodes: list[Any], places: int) -> tuple[list[Any], list[Observation]]:
-        """Start as many episodes as there are places. Returns them, and what they see."""
-        self._waiting, self._places = deque((x, x.task) for x in episodes), places
-        return self._refill({})
-
-    def _refill(self, going_on: dict[Any, Observation]) -> tuple[list[Any], list[Observation]]:
-        """Close the other episodes' worlds, and give their places to those that wait."""
-        if self._waiting and (free := min(self._places - len(going_on), len(self._waiting))):
-            ended = [episode for episode in self._playing if episode not in going_on]
-            self._call([(task, world.close) for task, world in map(self._playing.pop, ended)])
-            tasks = dict(self._waiting.popleft() for _ in range(free))
-            going_on = going_on | dict(zip(tasks, self.reset(tasks), strict=True))
-        if going_on and time.monotonic() - self._last_report > _SECONDS_BETWEEN_REPORTS:
-            self._last_report, left = time.monotonic(), len(going_on) + len(self._waiting)
-            console.say(f"  playing: {self._turns} turns so far, {left} episodes to finish")
-        return list(going_on), list(going_on.values())
-
     def step(self, episodes: Sequence[Hashable], actions: Sequence[str]) -> list[Observation]:
         self._turns += len(episodes)
+        if time.monotonic() - self._last_report > _SECONDS_BETWEEN_REPORTS:
+            self._last_report = time.monotonic()
+            console.say(f"  playing: {self._turns} turns so far, {len(episodes)} episodes at once")
         pairs = zip(map(self._playing.__getitem__, episodes), actions, strict=True)
         return self._call([(task, partial(world.step, action)) for (task, world), action in pairs])
+
+    def close(self, episodes: Sequence[Hashable]) -> None:
+        self._call([(task, world.close) for task, world in map(self._playing.pop, episodes)])
 
     def _call(self, calls: list[tuple[Task, Callable[[], T]]]) -> list[T]:
         if self._env.threads <= 1:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from tqdm import trange
 
 import common
-from agent_opd import loading, memory, parallel
+from agent_opd import console, loading, memory, parallel
+from agent_opd.settings import Settings
 from agent_opd.stepping import Worlds
 from agent_opd.worlds import InputError
 from common import Episode, Policy, Turn
@@ -32,24 +34,13 @@ class Tools:
         """A second, frozen model: the one that the rule's setting `teacher_model` names."""
         if not (name := getattr(self.settings, "teacher_model", "")):
             raise InputError("tools.teacher needs the rule's setting --teacher-model.")
-        own = replace(self.policy.settings, kl_coef=0)
-        loaded = replace(own, model=name, lora_rank=0, adapter="", gradient_checkpointing=False)
+        own = replace(self.policy.settings, model=name, adapter="", gradient_checkpointing=False)
         try:
-            loading.load_config(loaded)
-            tokenizer = loading.open_chat(loaded).tokenizer
-            if tokenizer.get_vocab() != self.policy.chat.tokenizer.get_vocab():
-                raise InputError(
-                    f"{name} has another tokenizer than the student, so it cannot score the "
-                    "student's tokens. Choose a teacher of the same family."
-                )
-            model, tokenizer = loading.load_model(loaded, self.policy.model.device)
+            teacher = frozen_policy(own, self.policy.model.device)
+            _require_same_language(self.policy, teacher)
         except InputError as error:
             cause = str(error).removeprefix("--model: ").replace("--model", "--teacher-model")
             raise InputError(f"--teacher-model: {cause}") from error
-        teacher = Policy(model, tokenizer, own)
-        model.requires_grad_(False)
-        if loading.uses_bfloat16(own, model.device):
-            memory.narrow(model)
         return teacher
 
     def play_from(self, points: Sequence[Point], otherwise: bool = False) -> list[Episode | None]:
@@ -73,11 +64,49 @@ class Tools:
                 if otherwise:
                     departed = _act_otherwise(self.policy, worlds, recorded)
                     seen = {branch: branch.turns[-1].outcome for branch in departed}
-                playing = [x for x in seen if not (x.turns and x.is_over(max_turns))]
-                now = [seen[branch] for branch in playing]
-                common.play_on(self.policy, worlds, playing, now, settings.temperature, max_turns)
+                playing = {x: now for x, now in seen.items() if not x.is_over(max_turns)}
+                while playing:
+                    playing = common.take_turn(
+                        self.policy, worlds, playing, settings.temperature, max_turns
+                    )
             played += [branch if branch in seen else None for branch in recorded]
         return played
+
+
+def frozen_policy(settings: Settings, device: torch.device) -> Policy:
+    """A model that only plays or scores, and is all that it was trained to be."""
+    settings, config = replace(settings, kl_coef=0, lora_rank=0), loading.load_config(settings)
+    settings = loading.with_dtype(settings, config, device)
+    finer = loading.is_finer_than_bfloat16(config) and not settings.adapter
+    if finer and settings.dtype == "bfloat16":
+        console.say(f"{settings.model} computes in float32, as bfloat16 would round its weights.")
+        settings = replace(settings, dtype="float32")
+    policy = Policy(*common.load_model(settings, device), settings)
+    if policy.bfloat16 and not settings.adapter:
+        memory.narrow(policy.model.requires_grad_(False))
+    return policy
+
+
+def _require_same_language(student: Policy, teacher: Policy) -> None:
+    """The teacher reads the student's very ids, so they must mean the same to both."""
+    ours, theirs, name = student.chat, teacher.chat, teacher.settings.model
+    ends = [chat.tokenizer.convert_ids_to_tokens(chat.end_id) for chat in (ours, theirs)]
+    if ours.tokenizer.get_vocab() != theirs.tokenizer.get_vocab():
+        fault = "has another tokenizer than the student"
+    elif teacher.vocabulary < student.vocabulary:
+        fault = (
+            f"has an output layer of {teacher.vocabulary} rows, the student {student.vocabulary}"
+        )
+    elif ends[0] != ends[1]:
+        fault = f"has the end token {ends[1]}, the student {ends[0]}"
+    elif ours.frame != theirs.frame:
+        fault = f"has a chat template that writes {theirs.frame!r}, the student's {ours.frame!r}"
+    else:
+        return
+    raise InputError(
+        f"{name} {fault}, so it cannot score the student's tokens. Choose a teacher of the same "
+        "family and kind."
+    )
 
 
 def _replay(worlds: Worlds, recorded: dict[Episode, Turn]) -> None:

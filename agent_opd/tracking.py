@@ -2,10 +2,10 @@
 
 import importlib.util
 import secrets
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from agent_opd import parallel, runconfig
 from agent_opd.settings import Settings
 from agent_opd.worlds import InputError
 
@@ -15,21 +15,22 @@ def check_installed(name: str) -> None:
         raise InputError(f"--track {name} needs that package: pip install {name}")
 
 
-def start(settings: Settings, folder: Path, first_update: int) -> Any:
-    """A tracker with log(metrics, step) and finish(). A resumed run continues its curves."""
+def start(settings: Settings, folder: Path, update: int) -> Any:
+    """A tracker with log(metrics, step) and finish(), or None. Its curves go on after `update`."""
+    if settings.track == "none" or parallel.rank():
+        return None
     from accelerate import PartialState
     from accelerate.tracking import TensorBoardTracker, WandBTracker
 
     PartialState(cpu=settings.device == "cpu")  # the trackers' loggers need it to exist
     if settings.track == "tensorboard":
-        tracker = TensorBoardTracker("tensorboard", folder, purge_step=first_update)
+        tracker = TensorBoardTracker("tensorboard", folder, purge_step=update and update + 1)
     else:
         if not (folder / "wandb-id").exists():
             (folder / "wandb-id").write_text(secrets.token_hex(8), encoding="utf-8")
         identity = (folder / "wandb-id").read_text(encoding="utf-8")
         options = {"id": identity, "resume": "allow", "name": folder.name, "dir": folder}
-        config = {name: x for name, x in asdict(settings).items() if name != "retriever"}
-        tracker = WandBTracker("agent-opd", config=config, **options)
+        tracker = WandBTracker("agent-opd", config=runconfig.recorded(settings), **options)
     try:
         tracker.start()
     except Exception as error:  # a missing login, or no network

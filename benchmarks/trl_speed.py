@@ -24,7 +24,7 @@ import tyro
 
 import common
 import grpo
-from agent_opd.loading import TINY_MODELS, load_model
+from agent_opd.loading import TINY_MODELS
 from agent_opd.settings import make_settings
 from envs import Env, Observation, Task
 from lab.warmstart.demonstrations import Demonstrator
@@ -57,7 +57,7 @@ class _Numbered(OneTurn):
 
 def ours(prompts: list[str], settings: grpo.Settings, unequal: bool = False) -> Measured:
     """grpo.py's loop, without the run folder."""
-    policy, ends = common.Policy(*load_model(settings, torch.device("cpu")), settings), []
+    policy, ends = common.Policy(*common.load_model(settings, torch.device("cpu")), settings), []
     policy.model.generation_config.min_new_tokens = settings.max_new_tokens
     for start in range(0, len(prompts), settings.tasks_per_update):
         tasks = [Task("", text) for text in prompts[start : start + settings.tasks_per_update]]

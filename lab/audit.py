@@ -6,6 +6,8 @@ The paper gives the sizes and names the two measures. The procedure and their de
 import json
 import math
 import random
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,20 +16,20 @@ import torch
 from numpy.typing import ArrayLike
 
 import common
-from agent_opd import console
+from agent_opd import console, outputs
 from agent_opd.experiment import evaluation_subset
-from agent_opd.worlds import InputError
+from agent_opd.tools import Point, Tools
+from agent_opd.worlds import InputError, user_path
 from common import Credits, Episode, Turn
-from lab.files import output_file, write_text
 from lab.intervals import bootstrap
 from lab.opinions import fusion_is_off, opinions
-from lab.replay import Point, causal_effects
-from lab.saved_run import SavedRun
-from lab.scripts import BUILT_IN
+from lab.saved_run import NOTHING, GivenFlags, SavedRun
+from lab.scripts import BUILT_IN, Rule, load_script, shipped
 
 Scores = dict[str, dict[Turn, float]]  # by name, how much each turn is said to matter
 # The importance of SMRC-SD and SDAR is GRPO's. Their own opinions are among these diagnostics.
 _DIAGNOSTICS = ("divergence", "mask", "distilled", "gap")
+_AN_AUDIT = rb'\{\s+"update": \d+,\s+"split": .*"turns_drawn"'  # how its file begins
 
 
 def audit(
@@ -41,11 +43,12 @@ def audit(
     seed: int = 0,
     device: str = "auto",
     out: str = "",
+    given: GivenFlags = NOTHING,
 ) -> None:
     """Test credit rules against what replaying each turn shows. Writes audit.json in the run.
 
     Args:
-        run: a run's folder. Its model plays, and its script.py is imported and audited.
+        run: a run's folder. Its model plays. No code in it is run, unless --scripts names it.
         scripts: further scripts to audit beside ours, each a file or "FILE FLAGS" in quotes.
         rollouts: held-out tasks. Each is played by a whole group, whose first episode is audited.
         turns: the most turns to audit in an episode.
@@ -60,37 +63,65 @@ def audit(
             "--rollouts must be from 1 to 10000, --turns at least 2, --branches from 1 to 100 and "
             "--seed not negative."
         )
-    saved = SavedRun(run)
-    path = output_file(out, saved.path / "audit.json")
-    rules, own = {name: saved.rule(name) for name in (*BUILT_IN, *scripts)}, saved.own_rule()
-    usual = rules.get(saved._label, own)
-    has_flags = vars(own.settings) != vars(usual.settings)
-    rules[f"{saved._label} as trained" if has_flags else saved._label] = own
-    env, settings = saved.env(), saved.settings
-    tasks = evaluation_subset(env.tasks(settings.eval_split), rollouts)
-    policy, update = saved.policy(latest=not start, device=device)
+    saved = SavedRun(run, given)
+    outputs.require_own(path := user_path(out) if out else saved.path / "audit.json", _AN_AUDIT)
+    env, settings, rules = saved.env(), saved.settings, _rules(saved, scripts)
+    with outputs.locked(path):
+        tasks = evaluation_subset(env.tasks(settings.eval_split), rollouts)
+        policy, update = saved.policy(latest=not start, device=device)
+        console.say(f"Playing {rollouts} {settings.eval_split} tasks after {update} updates.")
+        torch.manual_seed(seed)
+        batch = common.roll_out(policy, env, (tasks * rollouts)[:rollouts], settings)
+        audited, rng = batch[:: settings.group_size], random.Random(seed)
+        credits = opinions(rules, batch, policy, env, held_out=True)
+        scores = _scores(credits)
+        scores["earlier turn"] = {turn: -n for e in audited for n, turn in enumerate(e.turns)}
+        scores["random"] = {turn: rng.random() for turn in common.turns_of(audited)}
+        drawn = {e: rng.sample(range(len(e.turns)), min(turns, len(e.turns))) for e in audited}
+        points = [(episode, index) for episode in audited for index in sorted(drawn[episode])]
+        console.say(f"Trying up to {branches} other actions at each of {len(points)} turns.")
+        effects = causal_effects(Tools(env, policy, settings), points, branches)
 
-    console.say(f"Playing {rollouts} {settings.eval_split} tasks after {update} updates.")
-    torch.manual_seed(seed)
-    batch = common.roll_out(policy, env, (tasks * rollouts)[:rollouts], settings)
-    audited, rng = batch[:: settings.group_size], random.Random(seed)
-    credits = opinions(rules, batch, policy, env, held_out=True)
-    scores = _scores(credits)
-    scores["earlier turn"] = {turn: -n for e in audited for n, turn in enumerate(e.turns)}
-    scores["random"] = {turn: rng.random() for turn in common.turns_of(audited)}
-    points = [
-        (episode, index)
-        for episode in audited
-        for index in sorted(rng.sample(range(len(episode.turns)), min(turns, len(episode.turns))))
-    ]
-    console.say(f"Trying up to {branches} other actions at each of {len(points)} turns.")
-    effects = causal_effects(policy, env, points, branches)
-
-    result = {"update": update, "split": settings.eval_split, "seed": seed, "branches": branches}
-    result |= {"turns_drawn": len(points)} | measure(audited, effects, scores)
-    result["fusion_off"] = [name for name in credits if fusion_is_off(credits[name])]
-    write_text(path, json.dumps(result, indent=1) + "\n")
+        result = {
+            "update": update,
+            "split": settings.eval_split,
+            "seed": seed,
+            "branches": branches,
+        }
+        result |= {"turns_drawn": len(points)} | measure(audited, effects, scores)
+        result["fusion_off"] = [name for name in credits if fusion_is_off(credits[name])]
+        outputs.write_texts(path.parent, {path.name: json.dumps(result, indent=1) + "\n"})
     console.say(f"{_describe(result)}\nThe details are in {path}")
+
+
+def _rules(saved: SavedRun, scripts: tuple[str, ...]) -> dict[str, Rule]:
+    """Ours, those that were named, and ours again with the run's flags if it had any."""
+    rules = {name: saved.rule(str(shipped(name))) for name in BUILT_IN}
+    rules |= {name: saved.rule(name) for name in scripts}
+    is_ours = saved.label in BUILT_IN and saved.script.is_file()
+    is_ours = is_ours and saved.script.read_bytes() == shipped(saved.label).read_bytes()
+    if not (is_ours or any(map(saved.is_own, scripts))):
+        console.say(
+            "The run's script is none of today's five, and is not run. If you trust it, audit it "
+            f"too with --scripts {saved.script}"
+        )
+    if saved.label in BUILT_IN:
+        script = load_script(str(shipped(saved.label)))
+        own = Rule(script, saved.settings_for(saved.label, script))
+        if own.settings != rules[saved.label].settings:
+            rules[saved.label + (" as trained" if is_ours else " with the run's flags")] = own
+    return rules
+
+
+def causal_effects(tools: Tools, points: list[Point], branches: int) -> dict[Point, float]:
+    """The episode's reward minus the mean reward of the branches that act otherwise at that turn.
+    It includes their luck. A turn is left out if the policy offers no other action there."""
+    wanted, rewards = [point for point in points for _ in range(branches)], defaultdict(list)
+    for point, branch in zip(wanted, tools.play_from(wanted, otherwise=True), strict=True):
+        if branch:
+            rewards[point].append(branch.reward)
+    # Rounded, so that effects which are equal also tie.
+    return {p: round(p[0].reward - statistics.fmean(x), 9) for p, x in rewards.items()}
 
 
 def _scores(credits: dict[str, Credits]) -> Scores:

@@ -6,19 +6,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, make_dataclass, replace
 from typing import Annotated, Any, ClassVar
 
-import torch
 import tyro
 from tqdm import trange
 
-from agent_opd import console, estimate, loading
+from agent_opd import console, estimate, loading, outputs, runconfig
+from agent_opd.checks import format_warning
 from agent_opd.env_loading import make_env
 from agent_opd.experiment import evaluation_subset, play_once, reseed
-from agent_opd.runfolder import require_empty
 from agent_opd.settings import AnySettings, Settings, parse_settings
-from agent_opd.text import format_warning
+from agent_opd.tools import frozen_policy
 from agent_opd.worlds import user_path
 from common import Episode, Policy, turns_of
-from lab.files import make_folder, write_text
+from envs import Env, Task
 from lab.intervals import success_over_tasks
 
 PLAYING = (  # the shared settings that matter without training
@@ -26,6 +25,7 @@ PLAYING = (  # the shared settings that matter without training
     *("sandbox", "tool_seconds", "tool_megabytes", "env_seconds", "seed", "device", "dtype"),
     *("max_turns", "history", "max_prompt_tokens", "max_new_tokens", "rollout_batch"),
     *("eval_split", "eval_tasks", "eval_temperature", "skill_prompt", "out", "repeats"),
+    "exact_actions",
 )
 
 
@@ -36,7 +36,7 @@ class Evaluation(Settings):
     out: str = ""  # a new folder for evaluation.json and transcripts.jsonl
     repeats: int = 1  # k, the plays of each task; above 1, it reports Avg@k and Pass@k
 
-    _TRAINS: ClassVar[bool] = False  # so it may play training tasks, as for a warm start
+    TRAINS: ClassVar[bool] = False  # so it may play training tasks, as for a warm start
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,23 +57,31 @@ def parse_for_play(
         for field in fields(full)
         if field.name not in shown
     ]
-    about = {"__doc__": full.__doc__, "_ONLY_HIDES": True}
+    about = {"__doc__": full.__doc__, "ONLY_HIDES": True}
     cls = make_dataclass(full.__name__, hidden, bases=(full,), frozen=True, namespace=about)
     return parse_settings(cls, argv)
 
 
 def evaluate(settings: Evaluation) -> dict[str, Any]:
     settings.require("out", bool(settings.out), "a new folder")
-    folder, device = user_path(settings.out), loading.choose_device(settings.device)
-    require_empty(folder)
+    with outputs.new_folder(folder := user_path(settings.out)):
+        result, transcripts = _play(settings)
+        texts = {"evaluation.json": json.dumps(result, indent=1) + "\n"}
+        texts["transcripts.jsonl"] = "".join(json.dumps(each) + "\n" for each in transcripts)
+        outputs.write_texts(folder, texts)
+    console.say(_describe(result, settings) + f"\nThe results and transcripts are in {folder}")
+    if warning := format_warning(result["valid_share"], settings):
+        console.say(warning)
+    return result
+
+
+def _play(settings: Evaluation) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     env = make_env(settings)
     tasks = evaluation_subset(env.tasks(settings.eval_split), settings.eval_tasks)
-    policy = untrained_policy(settings, device)
-    make_folder(folder)
-
+    policy = untrained_policy(settings, env, tasks)
     console.say(
         f"model {settings.model}, env {settings.env}, data {settings.data}, "
-        f"engine {settings.engine}, device {device}"
+        f"engine {settings.engine}, device {policy.model.device}"
     )
     reseed(settings, "evaluation")  # as in a run
     plays = [
@@ -87,27 +95,24 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
             name: _summary([[e for e in play if e.task.type == name] for play in plays])
             for name in sorted({task.type for task in tasks})
         },
-        "settings": {name: getattr(policy.settings, name) for name in PLAYING},
+        "settings": settings_record(policy.settings, PLAYING),
         "won": {task.id: [play[i].won for play in plays] for i, task in enumerate(tasks)},
     }
-    lines = [json.dumps(_transcript(e, n)) + "\n" for n, play in enumerate(plays) for e in play]
-    write_text(folder / "transcripts.jsonl", "".join(lines))
-    write_text(folder / "evaluation.json", json.dumps(result, indent=1) + "\n")
-    console.say(_describe(result, settings) + f"\nThe results and transcripts are in {folder}")
-    if warning := format_warning(valid_share, settings):
-        console.say(warning)
-    return result
+    return result, [_transcript(e, n) for n, play in enumerate(plays) for e in play]
 
 
-def untrained_policy(settings: Settings, device: torch.device) -> Policy:
-    settings = replace(settings, kl_coef=0, lora_rank=0)  # so no reference, and no new adapter
-    config = loading.load_config(settings)
-    settings = loading.with_dtype(settings, config, device)
+def untrained_policy(settings: Settings, env: Env, tasks: list[Task]) -> Policy:
+    device = loading.choose_device(settings.device)
     # Of what a run needs, that with the smallest adapter comes closest to training nothing.
-    rows = estimate.fitting_batch(config, settings, False, 1, estimate.free_bytes(device))
-    policy = Policy(*loading.load_model(settings, device), settings)
-    policy._sampler.limit = rows
+    needs = estimate.plan(replace(settings, lora_rank=1, dtype="float32"), device, env, tasks)
+    policy = frozen_policy(settings, device)
+    policy.rollout_batch = needs.rows if needs else settings.rollout_batch
     return policy
+
+
+def settings_record(settings: Settings, names: Sequence[str]) -> dict[str, Any]:
+    values = vars(settings) | {"retriever": runconfig.recorded(settings)["retriever"]}
+    return {name: values[name] for name in names}
 
 
 def _summary(plays: list[list[Episode]]) -> dict[str, Any]:
@@ -140,14 +145,12 @@ def _describe(result: dict[str, Any], settings: Evaluation) -> str:
     ]
     width = max(len(name) for name, _ in rows)
     for name, row in rows:
-        line = (
-            f"  {name:{width}s} {row['tasks']:5d} tasks  {_rate(row['success'], row['interval'])}"
-        )
+        line = f"  {name:{width}s} {row['tasks']:5d} tasks  {with_interval(row['success'], row['interval'])}"
         if k > 1:
-            line += f"  Pass@{k} {_rate(row['pass_at_k'], row['pass_at_k_interval'])}"
+            line += f"  Pass@{k} {with_interval(row['pass_at_k'], row['pass_at_k_interval'])}"
         lines.append(line + (f"  score {row['score']:.3f}" if "score" in row else ""))
     return "\n".join(lines)
 
 
-def _rate(mean: float, interval: tuple[float, float]) -> str:
+def with_interval(mean: float, interval: tuple[float, float]) -> str:
     return f"{mean:6.1%} ({interval[0]:5.1%} to {interval[1]:6.1%})"

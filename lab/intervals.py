@@ -38,10 +38,6 @@ def over_seeds_and_tasks(table: ArrayLike) -> Estimate:
     return Estimate(mean, mean - radius, mean + radius)
 
 
-def over_seeds(values: ArrayLike) -> Estimate:
-    return over_seeds_and_tasks(np.asarray(values)[:, None])
-
-
 def success_over_tasks(won: ArrayLike) -> Estimate:
     """Of a [plays, tasks] table: Wilson's interval, for as many independent episodes as the table
     is worth. Plays of one task tend to agree, so that is between `tasks` and `plays · tasks`."""

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 import common
-from agent_opd import memory, passes
-from agent_opd.experiment import State, training_tasks
+from agent_opd import memory
+from agent_opd.experiment import State, rounding_noise, training_tasks
 from agent_opd.tools import Tools
 from common import Credits, Episode, Policy
 from envs import Env, Task
@@ -70,8 +70,9 @@ def opinions(
                 learnt = warm_batch(1)
                 its_credits, _ = credit(learnt, state)
             moved = after_scratch_update(policy, learnt, its_credits, settings)
+            # A copy of the first release's script takes no noise.
             takes_noise = "noise" in inspect.signature(script.assign_masks).parameters
-            noise = [passes._rounding_noise(policy, common.turns_of(batch))] if takes_noise else []
+            noise = [rounding_noise(policy, batch)] if takes_noise else []
             for minibatch in common.minibatches(batch, settings):
                 script.assign_masks(minibatch, credits, moved.score, True, settings, *noise)
         return credits

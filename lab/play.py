@@ -25,8 +25,7 @@ from envs import Env, Observation, Task
 from lab.evaluate import PLAYING, parse_for_play, untrained_policy
 from lab.opinions import WARM_BATCHES, fusion_is_off, opinions
 from lab.scripts import Rule, load_script
-from lab.teacher import _thought
-from lab.warmstart.lessons import reply_for
+from lab.warmstart.lessons import reply_for, thought_in
 
 _UNUSED = ("eval_tasks", "eval_temperature", "skill_prompt", "out", "repeats")
 _SHARED = (*(x for x in PLAYING if x not in _UNUSED), "temperature", "group_size")
@@ -59,7 +58,7 @@ class Play(Settings):
     prompts: bool = False  # show the student's and the teachers' prompts at every turn
     warm_batches: int = WARM_BATCHES  # batches of other tasks that UniOPSD sees first
 
-    _TRAINS: ClassVar[bool] = False
+    TRAINS: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,10 +84,10 @@ def play(settings: Play) -> None:
 
 class _Game:
     def __init__(self, settings: Play) -> None:
-        self.settings, device = settings, loading.choose_device(settings.device)
-        self.env = make_env(settings)
+        self.settings, self.env = settings, make_env(settings)
         self.task = _chosen(self.env.tasks(settings.eval_split), settings)
-        self.policy = None if _lacks_model(settings) else untrained_policy(settings, device)
+        lacks_model = _lacks_model(settings)
+        self.policy = None if lacks_model else untrained_policy(settings, self.env, [self.task])
         shared: dict[str, Any] = {name: getattr(settings, name) for name in _SHARED}
         shared["updates"] = 0  # nothing is trained, so no rule asks for several mini-batches
         if self.policy:
@@ -140,12 +139,12 @@ class _Game:
 
     def _next_turn(self, episode: Episode, worlds: Worlds, now: Observation) -> Turn:
         """With a placeholder for its reply, so that the rules can already be asked about it."""
-        recent = episode.turns[max(len(episode.turns) - self.settings.history, 0) :]
-        history, world = [(x.observation.text, x.action) for x in recent], worlds[episode]
+        world = worlds[episode]
         if self.policy:
-            limit = self.settings.max_prompt_tokens
-            prompt = self.policy.chat.prompt(world, self.task, history, now, limit)
+            prompt = common.prompt_for(self.policy, world, episode, now)
         else:
+            recent = episode.turns[max(len(episode.turns) - self.settings.history, 0) :]
+            history = [(x.observation.text, x.action) for x in recent]
             prompt = Prompt(world.describe(self.task, history, now), world.instruction, ids=[])
         return Turn(now, prompt, [0], "", "", True, Observation(""), logprobs=torch.zeros(1))
 
@@ -170,7 +169,7 @@ class _Game:
         if self.policy:  # after an empty thought, a model that always thinks would score noise
             (likeliest,) = self.policy.sample([turn.prompt], temperature=0)
             thought, prefill = (
-                _thought(self.policy.chat.decode(likeliest)),
+                thought_in(self.policy.chat.decode(likeliest)),
                 self.policy.chat.prefill,
             )
         turn.reply = _as_reply(typed, world, thought, prefill)
@@ -178,7 +177,7 @@ class _Game:
         (turn.outcome,) = worlds.step([episode], [turn.action])
         if self.policy:
             chat = self.policy.chat  # a typed "<|im_end|>" must not become the end token
-            turn.reply_ids = chat.encode(chat.defuse(turn.reply)) + chat.end_ids[:1]
+            turn.reply_ids = chat.encode(chat.defuse(turn.reply)) + [chat.end_id]
             turn.logprobs = turn.start_logprobs = self.policy.score([turn])[0]
 
     def _show_student(self, turn: Turn) -> None:

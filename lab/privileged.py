@@ -12,6 +12,7 @@ import uniopsd
 from agent_opd.matchers import Match
 from envs import Env, Observation, Task
 
+KINDS = ("skills", "path", "peer")
 Swaps = dict[str, str]  # a right action -> the one that the text is to name in its place
 
 

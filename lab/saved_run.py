@@ -1,45 +1,70 @@
 """A run folder, opened for reading. It takes no lock and writes nothing, so training may go on."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import tyro
 from transformers import AutoTokenizer
 
-from agent_opd import loading
+from agent_opd import loading, runconfig
 from agent_opd.chat import Prompt
 from agent_opd.console import Record
 from agent_opd.env_loading import make_env
 from agent_opd.runfolder import RunFolder, weights_fingerprint
-from agent_opd.settings import Settings, make_settings, read_config
+from agent_opd.settings import Settings, make_settings
 from agent_opd.worlds import InputError, user_path
-from common import Credit, Credits, Episode, Policy, Turn
-from envs import Env, Observation, Task
-from lab.scripts import Rule, identify, load_script, split_command
+from common import Credit, Credits, Episode, Policy, Turn, load_model
+from envs import BUILT_IN, Env, Observation, Task
+from lab.scripts import Rule, identify, is_shipped, load_script, script_path, split_command
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a run's folder cannot be trusted to name, or what has moved since."""
+
+    env: str = ""  # the run's own environment, as FILE.py:Class; this runs that file
+    sandbox: str = ""  # the run's sandbox command; this runs it
+    retriever: str = ""  # the run's retriever; this sends it queries
+    data: str = ""  # the run's --data, if it has moved or names a Python module
+    model: str = ""  # the run's --model, if it has moved
+    adapter: str = ""  # the run's --adapter, if it has moved
+
+
+GivenFlags = Annotated[Given, tyro.conf.arg(name="")]  # as --env, not --given.env
+NOTHING = Given()
 
 
 class SavedRun:
-    def __init__(self, folder: str) -> None:
-        self.path = user_path(folder)
-        if not folder or not (self.path / "config.json").is_file():
-            raise InputError(f"{self.path} holds no config.json. Name a run's folder, its --out.")
-        self._folder, config = RunFolder(self.path), read_config(folder)
+    def __init__(self, folder: str, given: Given = NOTHING) -> None:
+        self.path, config = user_path(folder), runconfig.read_config(folder)
+        self._folder, flags = RunFolder(self.path), {k: x for k, x in vars(given).items() if x}
+        self.withheld = ""  # why only the logs can be read
         with self._reading("config.json"):
             self.method, self._recorded = str(config["method"]), dict(config["settings"])
+            stored = runconfig.stored_settings(Settings, self._recorded)
+            self.env_name = self._recorded["env"] = stored["env"]
+            try:
+                runconfig.require_given(stored, flags)
+            except InputError as error:
+                self.withheld = str(error)
+                if stored["env"] not in BUILT_IN:  # even its defaults would need the file
+                    flags["env"] = f"{os.devnull}/withheld.py:Env"
+            self._recorded |= flags
             self.settings = Settings(**self._shared())  # those of every script
-        self._label, self._kind = identify(self._script(), self.method)
+        self.label, self.kind = identify(self.script, self.method)
 
     def settings_for(self, name: str, script: ModuleType) -> Any:
         """For the run's own method, the run's values. For another, the run's shared settings
         with that script's defaults for the preset."""
         cls = script.Settings
-        if name in (self.method, self._label):
+        if name in (self.method, self.label):
             with self._reading("config.json"):
                 return cls(**self._values_for(cls))
         # How advantages are scaled is part of a method, and so is whatever a script declares.
@@ -52,29 +77,34 @@ class SavedRun:
         return make_settings(cls, **shared)
 
     def rule(self, command: str) -> Rule:
-        """A script, perhaps with flags of its own, under the run's shared settings."""
+        """A script, perhaps with flags of its own. The run's own script has the run's settings."""
         name, flags = split_command(command)
         script = load_script(name)
-        default = self.settings_for("", script)
+        default = self.settings_for(self.method if self.is_own(command) else "", script)
         return Rule(script, tyro.cli(script.Settings, default=default, args=flags, prog=name))
 
-    def own_rule(self) -> Rule:
-        """The run's copy of its script or, if that was edited before a resume, the latest one."""
-        script = load_script(str(self._script()))
-        return Rule(script, self.settings_for(self.method, script))
+    def is_own(self, command: str) -> bool:
+        """Whether it names the run's copy of its script, or a user's file of that script's name."""
+        path = script_path(split_command(command)[0])
+        return path == self.script.resolve() or (path.stem == self.method and not is_shipped(path))
 
-    def _script(self) -> Path:
+    @property
+    def script(self) -> Path:
+        """The run's copy of its script or, if that was edited before a resume, the latest one."""
         edited = self.path.glob("script-after-update-*[0-9].py")
         latest = max(edited, key=lambda path: int(path.stem.split("-")[-1]), default=None)
         return latest or self.path / "script.py"
 
     def env(self) -> Env:
-        return make_env(self.settings, self._folder.data_name())
+        if self.withheld:
+            raise InputError(self.withheld)
+        # As on a resume, the model that plays comes from the folder, whatever its name.
+        return make_env(replace(self.settings, resume=True), self._folder.data_name())
 
     def policy(self, latest: bool, device: str = "auto") -> tuple[Policy, int]:
         """The starting weights or the latest checkpoint's, and the updates that they have had."""
         start = self._folder.starting_model(self.settings)
-        model, tokenizer = loading.load_model(start, loading.choose_device(device))
+        model, tokenizer = load_model(start, loading.choose_device(device))
         policy = Policy(model, tokenizer, replace(self.settings, kl_coef=0))  # needs no reference
         self._folder.check_unchanged("start", weights_fingerprint(policy), "the starting weights")
         if not latest:

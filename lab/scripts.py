@@ -1,7 +1,7 @@
 """Import a method's script, ours or a user's edited copy."""
 
-import ast
 import importlib
+import re
 import shlex
 from pathlib import Path
 from types import ModuleType
@@ -13,12 +13,13 @@ from agent_opd.worlds import InputError, user_path
 
 BUILT_IN = ("grpo", "graphopd", "smrc_sd", "uniopsd", "sdar")
 _MARKS = {  # a function or setting that only this method has
-    "graphopd": "build_graph",
-    "smrc_sd": "teacher_block",
-    "uniopsd": "turn_shares",
-    "sdar": "gate_beta",
-    "grpo": "gigpo",
+    "graphopd": b"\ndef build_graph(",
+    "smrc_sd": b"\ndef teacher_block(",
+    "uniopsd": b"\ndef turn_shares(",
+    "sdar": b"\n    gate_beta: ",
+    "grpo": b"\n    gigpo: ",
 }
+_MOVED = b"experiment|settings|memory|console|loading|env_loading|footprints|matchers|worlds"
 
 
 class Rule(NamedTuple):
@@ -40,9 +41,10 @@ def split_command(text: str) -> tuple[str, list[str]]:
 def load_script(name: str) -> ModuleType:
     """A file such as my_rule.py, or one of BUILT_IN. Importing runs the file's code."""
     path = script_path(name)
-    if path.stem in BUILT_IN and path == _shipped(path.stem):
+    if is_shipped(path):
         return importlib.import_module(path.stem)
-    module = import_file(path)
+    stored = path.name.startswith("script") and path.with_name("metrics.jsonl").is_file()
+    module = import_file(path, upgraded if stored else bytes)
     settings = getattr(module, "Settings", None)
     has_settings = isinstance(settings, type) and issubclass(settings, Settings)
     if not (has_settings and hasattr(module, "credit") and hasattr(module, "main")):
@@ -56,26 +58,30 @@ def script_path(name: str) -> Path:
     if path.is_file():
         return path.resolve()
     if stem in BUILT_IN:
-        return _shipped(stem)
+        return shipped(stem)
     raise InputError(f"there is no script {path}. Name a file, or one of {', '.join(BUILT_IN)}.")
 
 
 def identify(path: Path, name: str) -> tuple[str, str]:
     """What to call a script, and which of BUILT_IN's ideas it defines, if any. It is read, not
-    run. A copy whose code is unchanged gets the original's name."""
-    try:
-        tree = ast.parse(path.read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return name, ""
-    defined = {x.name for x in tree.body if isinstance(x, ast.FunctionDef)}
-    defined |= {ast.unparse(x.target) for x in ast.walk(tree) if isinstance(x, ast.AnnAssign)}
-    kind = next((method for method, mark in _MARKS.items() if mark in defined), "")
-    original = kind and ast.parse(_shipped(kind).read_bytes())
-    if original and list(map(ast.dump, tree.body[1:])) == list(map(ast.dump, original.body[1:])):
+    run. An unchanged copy gets the original's name."""
+    source = path.read_bytes() if path.is_file() else b""
+    kind = next((method for method, mark in _MARKS.items() if mark in source), "")
+    if kind and source == shipped(kind).read_bytes():
         return kind, kind
     # An edited baseline has nothing of its own to draw.
     return name, "" if kind in ("grpo", "sdar") and name != kind else kind
 
 
-def _shipped(stem: str) -> Path:
+def is_shipped(path: Path) -> bool:
+    return path.stem in BUILT_IN and path == shipped(path.stem)
+
+
+def upgraded(source: bytes) -> bytes:
+    """A run's copy of its script may be older than the package agent_opd."""
+    source = re.sub(rb"(?m)^( *)from (%s)\b" % _MOVED, rb"\1from agent_opd.\2", source)
+    return re.sub(rb"(?m)^( *)import (%s)\b(?!\.)" % _MOVED, rb"\1from agent_opd import \2", source)
+
+
+def shipped(stem: str) -> Path:
     return Path(__file__).resolve().parent.parent / f"{stem}.py"

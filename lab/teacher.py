@@ -6,25 +6,23 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
-from typing import Any
+from typing import Any, ClassVar
 
-from agent_opd import console, loading
+from agent_opd import console, outputs
 from agent_opd.chat import Prompt
+from agent_opd.checks import format_warning
 from agent_opd.env_loading import make_env
 from agent_opd.experiment import evaluation_subset, reseed
-from agent_opd.runfolder import require_empty
 from agent_opd.settings import Settings
 from agent_opd.stepping import Worlds
-from agent_opd.text import format_warning
+from agent_opd.tasks import in_drawn_order
 from agent_opd.worlds import InputError, user_path
 from common import Policy, Turn
 from envs import Env, Observation, Task
-from lab.evaluate import PLAYING, _rate, parse_for_play, untrained_policy
-from lab.files import make_folder, write_text
+from lab.evaluate import PLAYING, parse_for_play, settings_record, untrained_policy, with_interval
 from lab.intervals import Estimate, bootstrap, success_over_tasks
-from lab.privileged import Privileged, replay, swapped
-from lab.warmstart.demonstrations import KINDS
-from lab.warmstart.lessons import reply_for
+from lab.privileged import KINDS, Privileged, replay, swapped
+from lab.warmstart.lessons import reply_for, thought_in
 
 _VARIANTS = ("true", "corrupted", "another task's", "nonsense")
 _NONSENSE = ("cloud", "seven", "violin", "slowly", "of", "winter", "paper", "under")
@@ -38,8 +36,13 @@ class Check(Settings):
     """Tell whether a model reads privileged text, and so can be its own teacher."""
 
     out: str = ""  # a new folder for teacher.json
+    # The verdict guides a choice, so it must not use up the test tasks. Without this split, the
+    # last training tasks stand in.
+    eval_split: str = "validation"
     tasks: int = 48  # each is played 13 times: without text, and with four forms of three kinds
     states: int = 2  # per task, the turns of its path at which the right action is scored
+
+    TRAINS: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,7 +66,14 @@ class _Trial:
 
     def __init__(self, env: Env, settings: Check) -> None:
         self.env, self.settings, rng = env, settings, random.Random(settings.seed)
-        drawn = evaluation_subset(env.tasks(settings.eval_split), settings.tasks)
+        self.split = settings.eval_split
+        try:
+            listed = env.tasks(self.split)
+        except InputError:
+            if self.split != "validation":
+                raise
+            self.split, listed = "train", in_drawn_order(env.tasks("train"))[-settings.tasks :]
+        drawn = evaluation_subset(listed, settings.tasks)
         self.texts = Privileged(env, settings.env, drawn)
         paths = {task: found.actions for task in drawn if (found := self.texts.reference(task))}
         walks = [_State(task, replay(env, task, path), path) for task, path in paths.items()]
@@ -120,17 +130,22 @@ class _Trial:
 
 def teacher(settings: Check) -> dict[str, Any]:
     settings.require("out", bool(settings.out), "a new folder")
-    folder, device = user_path(settings.out), loading.choose_device(settings.device)
-    require_empty(folder)
-    trial = _Trial(make_env(settings), settings)
-    policy = untrained_policy(settings, device)
-    make_folder(folder)
+    with outputs.new_folder(folder := user_path(settings.out)):
+        trial = _Trial(make_env(settings), settings)
+        result = _measure(untrained_policy(settings, trial.env, list(trial.walks)), trial)
+        outputs.write_texts(folder, {"teacher.json": json.dumps(result, indent=1) + "\n"})
+    console.say(_describe(result, settings) + f"\nThe results are in {folder}")
+    if warning := format_warning(result["valid_share"], settings):
+        console.say(warning)
+    return result
 
+
+def _measure(policy: Policy, trial: _Trial) -> dict[str, Any]:
     won, right, valid_share = {}, {}, 1.0
     for condition in trial.conditions():
-        reseed(settings, "evaluation")
+        reseed(trial.settings, "evaluation")
         won[condition], replies = _play(policy, trial, condition)
-        thinks = any(_thought(reply) for reply in replies)
+        thinks = any(thought_in(reply) for reply in replies)
         right[condition] = _right_action(policy, trial, condition, thinks)
         name = " ".join(reversed(condition)) if condition != _NONE else "no text"
         console.say(f"  {name}: won {sum(won[condition]):.0f} of {len(trial.walks)}")
@@ -139,7 +154,8 @@ def teacher(settings: Check) -> dict[str, Any]:
             valid_share = statistics.fmean(valid for _, valid in parsed)
 
     result: dict[str, Any] = {"tasks": len(trial.walks), "valid_share": valid_share}
-    result["settings"] = {name: getattr(policy.settings, name) for name in _FLAGS}
+    result["split"] = trial.split
+    result["settings"] = settings_record(policy.settings, _FLAGS)
     result["rows"] = [
         {
             "kind": kind,
@@ -152,10 +168,6 @@ def teacher(settings: Check) -> dict[str, Any]:
         for kind, variant in won
     ]
     result["verdicts"] = {kind: _verdict(kind, won, right) for kind in KINDS}
-    write_text(folder / "teacher.json", json.dumps(result, indent=1) + "\n")
-    console.say(_describe(result, settings) + f"\nThe results are in {folder}")
-    if warning := format_warning(valid_share, settings):
-        console.say(warning)
     return result
 
 
@@ -185,12 +197,11 @@ def _play(policy: Policy, trial: _Trial, condition: Condition) -> tuple[list[flo
 def _right_action(policy: Policy, trial: _Trial, condition: Condition, thinks: bool) -> list[float]:
     """Per task: the mean probability of writing the path's next action, at states on the path.
     A model that thinks first is scored after its own likeliest thought."""
-    chat, size = policy.chat, trial.settings.rollout_batch
+    chat = policy.chat
     prompts = [trial.prompt(policy, condition, state) for state in trial.scored]
     thoughts = [""] * len(prompts)
-    for start in range(0, len(prompts), size) if thinks else ():
-        sampled = policy.sample(prompts[start : start + size], 0)
-        thoughts[start : start + size] = (_thought(chat.decode(ids)) for ids in sampled)
+    if thinks:
+        thoughts = [thought_in(chat.decode(ids)) for ids in policy.sample(prompts, 0)]
     turns = []
     for state, prompt, thought in zip(trial.scored, prompts, thoughts, strict=True):
         action, now = trial.walks[state.task].actions[len(state.actions)], state.seen[-1]
@@ -202,11 +213,6 @@ def _right_action(policy: Policy, trial: _Trial, condition: Condition, thinks: b
     for state, logprobs in zip(trial.scored, policy.score(turns), strict=True):
         by_task[state.task].append(logprobs.sum().exp().item())
     return [statistics.fmean(chances) for chances in by_task.values()]
-
-
-def _thought(reply: str) -> str:
-    thought, closed, _ = reply.partition("</think>")
-    return thought.rpartition("<think>")[2] if closed else ""
 
 
 def _verdict(
@@ -240,11 +246,11 @@ def _points(estimate: Estimate) -> str:
 
 def _describe(result: dict[str, Any], settings: Check) -> str:
     lines = [
-        f"{settings.model} on {result['tasks']} {settings.eval_split} tasks of {settings.env}, "
+        f"{settings.model} on {result['tasks']} {result['split']} tasks of {settings.env}, "
         "with 95% intervals:",
         f"  {'privileged text':24s}{'success':26s}probability of the right action",
     ]
     for row in result["rows"]:
-        cells = "  ".join(_rate(row[x][0], row[x][1:]) for x in ("success", "right_action"))
+        cells = "  ".join(with_interval(row[x][0], row[x][1:]) for x in ("success", "right_action"))
         lines.append(f"  {row['kind']:7s}{row['text']:16s}{cells}")
     return "\n".join(lines + [f"{kind}: {text}" for kind, text in result["verdicts"].items()])

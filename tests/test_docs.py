@@ -157,9 +157,7 @@ def test_the_known_tea_has_a_graph(tmp_path):
     )
     turns = [make_turn(action=action) for action in ("add mint", "add sage", "add dill", "serve")]
     settings = parse_settings(graphopd.Settings, ["--env", f"{tmp_path / 'tea.py'}:KnownTea"])
-    credit = graphopd.structural_credit(
-        make_episode(turns, task="Brew mint and dill tea."), settings
-    )
+    credit = graphopd.graph_credit_of(make_episode(turns, task="Brew mint and dill tea."), settings)
     assert credit.argmin() == 1 and settings.max_turns == 6
 
 

@@ -10,13 +10,13 @@ from difflib import SequenceMatcher
 import numpy as np
 import pytest
 import torch
+from lab.files import make_folder, output_file
 
 import common
 import grpo
 from agent_opd import credit_rule, experiment
 from agent_opd.env_loading import make_env
 from agent_opd.worlds import InputError
-from lab.files import make_folder, output_file
 from tests.helpers import FLAGS, ROOT, make_episode, make_turn, read_log, small, train
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")

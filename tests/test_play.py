@@ -67,7 +67,7 @@ def test_a_typed_win_gets_every_rules_credit(play, judged):
 
     credits = [judged["credits"]["grpo"][turn] for turn in mine.turns]
     assert column(printed, "GRPO", "advantage") == [f"{x.advantages[0]:z.3f}" for x in credits]
-    graph = graphopd.structural_credit(mine, graphopd.Settings())
+    graph = graphopd.graph_credit_of(mine, graphopd.Settings())
     assert column(printed, "GraphOPD", "graph credit") == [f"{x:.3f}" for x in graph]
     assert graph.argmin() == 3
     assert column(printed, "SMRC-SD", "matched") == ["yes"] * 8

@@ -1,41 +1,35 @@
-"""A self-test to run before a long job, and a record of it for a bug report."""
+"""A short, real run to try before a long job, and a record of it for a bug report."""
 
+import contextlib
 import gc
+import io
 import json
 import platform
+import sys
 import tempfile
-import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
+import common
 import graphopd
-import grpo
-import sdar
-import smrc_sd
-import uniopsd
-from agent_opd import console, estimate, loading
+from agent_opd import console, estimate, loading, outputs, runfolder
 from agent_opd.env_loading import make_env
-from agent_opd.experiment import evaluation_subset, play_once
-from agent_opd.runfolder import library_versions, require_empty
-from agent_opd.settings import Settings
+from agent_opd.settings import Settings, make_settings
 from agent_opd.worlds import user_path
-from common import Policy, turns_of
-from envs import Env, Task
-from lab.check import speed as timing
-from lab.check import stand_in, trials
+from common import Policy, Turn
+from lab.check import stand_in
 from lab.evaluate import parse_for_play
-from lab.files import make_folder, write_text
-from lab.privileged import replay
 
 _FLAGS = ("preset", "model", "env", "data", "device", "dtype", "lora_rank", "micro_batch")
-_PASSED_ON = (*_FLAGS, "rollout_batch", "max_prompt_tokens", "gradient_checkpointing")
-_REAL_PROMPT = 400  # tokens, about the mean in ALFWorld's official games
+_FLAGS_OF_SIZE = ("rollout_batch", "max_prompt_tokens", "gradient_checkpointing")
+_TURNS = 2  # of each episode
+_ROUNDING = {"float32": 1e-3, "bfloat16": 0.1}  # the mean gap in log-probability that it explains
 
 
 @dataclass(frozen=True)
@@ -46,106 +40,117 @@ class Check(Settings):
 
 
 def parse(argv: Sequence[str]) -> Check:
-    return parse_for_play(Check, argv, (*_PASSED_ON, "out"))
+    return parse_for_play(Check, argv, (*_FLAGS, *_FLAGS_OF_SIZE, "sandbox", "out"))
 
 
 def check(settings: Check) -> bool:
-    """Whether all trials hold."""
+    """Whether all holds."""
     settings.require("out", bool(settings.out), "a new folder")
     folder, device = user_path(settings.out), loading.choose_device(settings.device)
-    require_empty(folder)
-    model, official = stand_in.on_this_machine(settings.model), settings.data == "official"
-    offline = replace(settings, engine="builtin")
-    offline = replace(offline, data="generated", eval_split="test") if official else offline
-    env = make_env(offline)
-    tasks = evaluation_subset(env.tasks(offline.eval_split), offline.eval_tasks)
-    make_folder(folder)
-
-    began, hardware = time.perf_counter(), _hardware(device)
+    outputs.require_new(folder)
+    chosen = {name: getattr(settings, name) for name in (*_FLAGS, *_FLAGS_OF_SIZE)}
+    record = {"hardware": _hardware(device), "versions": runfolder.library_versions()}
+    record |= {"settings": dict(chosen), "holds": False}
     console.say(f"check: preset {settings.preset}, model {settings.model}, env {settings.env}")
-    console.say(f"Hardware: {hardware}")
-    if model is None:
-        console.say("Its weights are not on this machine. Random ones of the same shape stand in.")
-    if official:
-        console.say("Generated tasks stand in for the official ones.")
-    report: dict[str, Any] = {"hardware": hardware, "versions": library_versions(), "trials": {}}
-    report |= {"settings": {name: getattr(settings, name) for name in _PASSED_ON}}
-    report |= {"random_weights": model is None, "generated_tasks": offline.data == "generated"}
+    console.say(f"Hardware: {record['hardware']}")
+    chosen |= {"engine": "builtin", "sandbox": settings.sandbox}
+    if settings.data == "official":
+        console.say("Generated tasks stand in for the official ones, whose prompts are longer.")
+        chosen["data"] = "generated"
+    model, env = (
+        stand_in.on_this_machine(settings.model),
+        make_env(make_settings(Settings, **chosen)),
+    )
+    record |= {"random_weights": not model, "generated_tasks": chosen["data"] == "generated"}
 
-    def attempt(name: str, trial: Callable[[], str]) -> None:
-        try:
-            result = {"holds": True, "finding": trial()}
-        except Exception as error:  # whatever it is, it belongs in the report
-            said = str(error) if isinstance(error, AssertionError) else loading._reason(error)
-            result = {"holds": False, "finding": said, "traceback": traceback.format_exc()}
-        report["trials"][name] = result
-        console.say(f"  {'ok' if result['holds'] else 'FAILED':7s}{name}: {result['finding']}")
-        gc.collect()  # the next trial needs this one's memory
-
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        texts = (env.describe(task, [], replay(env, task, [])[0]) for task in tasks[:50])
-        model = model or stand_in.build(
-            settings.model, [*texts, env.instruction], Path(scratch, "model"), device
-        )
-        offline = replace(offline, model=model)
-        offline = loading.with_dtype(offline, loading.load_config(offline), device)
-        shortest = _REAL_PROMPT if official else 0
-        attempt("passes", partial(_try_passes, offline, env, tasks, shortest, attempt, report))
-        chosen = {name: getattr(offline, name) for name in (*_PASSED_ON, "engine", "eval_split")}
-        for script in (grpo, sdar, graphopd, smrc_sd, uniopsd):
-            name = f"{script.__name__}.py"
-            attempt(name, partial(trials.script_trains, script, chosen, Path(scratch)))
-        attempt("resume", partial(trials.resume_continues, chosen, Path(scratch)))
-
-    report["holds"] = all(trial["holds"] for trial in report["trials"].values())
-    report["seconds"] = time.perf_counter() - began
-    write_text(folder / "check.json", json.dumps(report, indent=1) + "\n")
-    verdict = "All hold." if report["holds"] else "Not all hold. Do not start a long run."
-    console.say(f"{verdict} Took {report['seconds']:.0f} s. The record is {folder / 'check.json'}")
-    return report["holds"]
+    with outputs.new_folder(folder):
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            if not model:
+                console.say("The weights are not here. Random ones of the same shape stand in.")
+            chosen["model"] = model or stand_in.build(settings.model, env, Path(scratch, "model"))
+            try:
+                _try(chosen | {"out": f"{scratch}/run"}, settings, record)
+                record["holds"] = True
+            except Exception as error:  # whatever it is, it belongs in the record
+                record["traceback"] = traceback.format_exc()
+                console.say(f"FAILED: {loading.first_line(error)}")
+            finally:
+                runfolder.unlock()
+        outputs.write_texts(folder, {"check.json": json.dumps(record, indent=1) + "\n"})
+    verdict = "All holds." if record["holds"] else "Do not start a long run."
+    console.say(f"{verdict} The record is {folder / 'check.json'}")
+    return bool(record["holds"])
 
 
-def _try_passes(
-    settings: Settings, env: Env, tasks: list[Task], shortest: int, attempt: Callable, report: dict
-) -> str:
-    """The trials that share one loaded model, after its speed and memory are measured."""
-    device, config = loading.choose_device(settings.device), loading.load_config(settings)
-    precision = settings.dtype == "bfloat16", settings.lora_rank
-    real = estimate.with_real_prompts(settings, loading.open_chat(settings), env, tasks)
-    length = min(max(real.max_prompt_tokens * 2 // 3, shortest), settings.max_prompt_tokens)
-    real = replace(real, max_prompt_tokens=min(length * 3 // 2, settings.max_prompt_tokens))
-    fitting = estimate.fitting_batch(config, real, *precision, estimate.free_bytes(device))
-    rows = min(fitting, settings.tasks_per_update * settings.group_size)
+def _try(chosen: dict[str, Any], job: Settings, record: dict[str, Any]) -> None:
+    """Two short updates of GraphOPD at the job's batch sizes, the second after a resume."""
+    # The entropy term gives a gradient even where all rewards tie, as they do with random weights.
+    short = {"max_turns": _TURNS, "eval_tasks": 2, "warmup_updates": 0, "entropy_coef": 0.001}
+    settings = make_settings(graphopd.Settings, **chosen | short)
+    run, device = runfolder.RunFolder(Path(settings.out)), loading.choose_device(settings.device)
+    for update in (1, 2):
+        with contextlib.redirect_stdout(io.StringIO()):
+            graphopd.main(replace(settings, updates=update, resume=update > 1))
+        gc.collect()  # the next model needs this one's memory
+        last = run.read("metrics.jsonl")[-1]
+        norm, skipped = last["train/grad_norm"], last["train/skipped_share"]
+        finding = f"update {update}: gradient norm {norm:.2g}, {skipped:.0%} of steps skipped"
+        _require(last["update"] == update and norm > 0 and not skipped, finding)
 
-    before = timing.bytes_in_use(device, peak=False)
-    policy = Policy(*loading.load_model(settings, device), settings)
-    speed = timing.measure(policy, rows, length)
-    peak = timing.bytes_in_use(device, peak=True) - before
-    timed = replace(settings, rollout_batch=rows, max_prompt_tokens=length)
-    expected = estimate.needs(config, timed, *precision).peak
-    rows = min(rows, policy._sampler.batch(settings))
-    hours = timing.hours(speed, settings, rows, length, len(tasks))
-    report |= speed | {"rollout_batch": rows, "prompt_tokens": length, "dtype": settings.dtype}
-    report |= {"peak_bytes": peak, "estimated_bytes": expected, "projected_hours": hours}
+    episodes = job.tasks_per_update * job.group_size
+    turn_seconds = last["time/update"] / (episodes * last["train/turns"])
+    evaluations = 1 + job.updates // (job.eval_every or job.updates)
+    played = evaluations * (job.eval_tasks or episodes) * last["time/rollout"] / last["time/update"]
+    hours = (job.updates * episodes + played) * job.max_turns * turn_seconds / 3600
+    record |= {"peak_bytes": peak_bytes(device), "projected_hours": hours, "metrics": last}
+    console.say(f"Peak memory: {record['peak_bytes'] / estimate.GIB:.1f} GiB")
     console.say(
-        f"In {settings.dtype}, with {rows} prompts of {length} tokens:\n"
-        f"  peak memory {peak / estimate.GIB:.1f} GiB (estimate {expected / estimate.GIB:.1f})\n"
-        f"  tokens a second: {speed['decoded_tokens_a_second']:.0f} decoded, "
-        f"{speed['scored_tokens_a_second']:.0f} scored, "
-        f"{speed['trained_tokens_a_second']:.0f} trained\n"
-        f"  {settings.updates} updates would take {hours:.2g} hours if no episode ended early"
+        f"{job.updates} updates would take about {hours:.2g} hours if no episode ended early"
     )
 
-    short = replace(settings, max_turns=2, eval_temperature=settings.temperature)
-    turns = turns_of(play_once(policy, env, [tasks[0], tasks[-1]], short))
-    for trial in (
-        trials.sampling_agrees,
-        trials.padding_changes_nothing,
-        trials.micro_batches_change_nothing,
-        trials.gradients_are_finite,
-    ):
-        attempt(trial.__name__.replace("_", " "), partial(trial, policy, turns))
-    return "the model loads, samples and trains at the run's batch sizes"
+    settings = replace(settings, dtype=run.config["settings"]["dtype"], kl_coef=0)
+    policy, env = Policy(*common.load_model(settings, device), settings), make_env(settings)
+    run.load_checkpoint(policy)
+    turns = common.turns_of(common.roll_out(policy, env, env.tasks("train")[:2], settings))
+    gap, limit = sampling_gap(policy, turns[:: len(turns) // 8 + 1]), _ROUNDING[settings.dtype]
+    record["sampling_gap"] = gap
+    _require(
+        gap < limit, f"sampled and scored log-probabilities differ by {gap:.1e} (limit {limit})"
+    )
+
+
+def _require(holds: bool, finding: str) -> None:
+    if not holds:
+        raise AssertionError(finding)
+    console.say(f"ok: {finding}")
+
+
+def sampling_gap(policy: Policy, turns: list[Turn]) -> float:
+    """For new replies to these turns' prompts: the mean gap between the log-probabilities that
+    generate() drew them with and those that training gives them."""
+    steps, temperature = [], policy.settings.temperature
+
+    def note(_model: Any, _inputs: Any, output: Any) -> None:
+        steps.append((output.logits[:, -1].float() / temperature).log_softmax(dim=-1).cpu())
+
+    policy.rollout_batch = max(policy.rollout_batch, len(turns))  # one call of generate()
+    model = getattr(policy.model, "get_base_model", lambda: policy.model)()  # under any adapters
+    with model.register_forward_hook(note):
+        replies = policy.sample([turn.prompt for turn in turns], temperature)
+    drawn = [steps[n][row, token] for row, ids in enumerate(replies) for n, token in enumerate(ids)]
+    scored = policy.score([replace(t, reply_ids=x) for t, x in zip(turns, replies, strict=True)])
+    return (torch.cat(scored) - torch.stack(drawn)).abs().mean().item()
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _hardware(device: torch.device) -> str:

@@ -1,15 +1,18 @@
 """A preset's model without the network: its architecture at full size, with random weights."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import try_to_load_from_cache
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config, Qwen3Config
 
-from agent_opd.settings import model_folder
+from agent_opd.env_loading import shipped_or_own
 from agent_opd.worlds import InputError
+from envs import Env
+from lab.privileged import replay
 from lab.warmstart.tokenizer import CHAT_TEMPLATE, SPECIAL
 
 
@@ -30,14 +33,12 @@ SHAPES = {
 
 def on_this_machine(model: str) -> str | None:
     """What --model must be to load without the network. None if only a stand-in can be had."""
-    if model == "tiny" or model_folder(model).exists():
+    if model == "tiny" or shipped_or_own(model, "models").exists():
         return model
-    try:
-        folder = snapshot_download(model, local_files_only=True)
-        if any(Path(folder).glob("*.safetensors")):
-            return folder
-    except (OSError, ValueError):
-        pass
+    for weights in ("model.safetensors", "model.safetensors.index.json"):  # whole, or in shards
+        with suppress(ValueError):  # no name that the hub allows
+            if isinstance(cached := try_to_load_from_cache(model, weights), str):
+                return str(Path(cached).parent)
     if model not in SHAPES:
         raise InputError(
             f"the model {model} is not on this machine, and the check downloads nothing. Give "
@@ -46,8 +47,10 @@ def on_this_machine(model: str) -> str | None:
     return None
 
 
-def build(model: str, texts: list[str], folder: Path, device: torch.device) -> str:
-    """The tokenizer is made from `texts`, so that prompts have about their real length."""
+def build(model: str, env: Env, folder: Path) -> str:
+    """The tokenizer is made from the tasks' text, so that prompts have about their real length."""
+    texts = [env.describe(x, [], replay(env, x, [])[0]) for x in env.tasks("train")[:50]]
+    texts.append(env.instruction)
     pieces = ByteLevelBPETokenizer()
     pieces.train_from_iterator(texts, 2000, 1, show_progress=False, special_tokens=[*SPECIAL])
     tokenizer = PreTrainedTokenizerFast(
@@ -55,7 +58,6 @@ def build(model: str, texts: list[str], folder: Path, device: torch.device) -> s
     )
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
-    with device:
-        weights = AutoModelForCausalLM.from_config(SHAPES[model], dtype=torch.bfloat16)
+    weights = AutoModelForCausalLM.from_config(SHAPES[model], dtype=torch.bfloat16)
     weights.save_pretrained(folder)
     return str(folder)

@@ -5,13 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from agent_opd import console
-from agent_opd.runfolder import require_empty
-from agent_opd.settings import Settings, flag, parse_settings
+from agent_opd import console, outputs, runconfig
+from agent_opd.console import flag
+from agent_opd.settings import Settings, parse_settings
 from agent_opd.worlds import InputError, user_path
 from lab.compare import comparison, jobs
 from lab.compare.jobs import Arm, Job
-from lab.files import make_folder
 from lab.scripts import load_script, script_path, split_command
 
 _HELP = """Train scripts or settings over several seeds, on equal terms, and compare them.
@@ -39,8 +38,11 @@ def compare(argv: Sequence[str]) -> None:
     _check(arms)
     folder = user_path(options.out).resolve()
     if not (folder / _MARK).is_dir():
-        require_empty(folder)
-    make_folder(folder / _MARK)
+        outputs.require_new(folder)
+    with outputs.failures_named(folder):
+        (folder / _MARK).mkdir(parents=True, exist_ok=True)
+    for name, beginning in comparison.BEGINNINGS.items():
+        outputs.require_own(folder / name, beginning)
 
     differences = _differences(arms)
     console.say("\n".join(differences))
@@ -50,9 +52,10 @@ def compare(argv: Sequence[str]) -> None:
         for arm in arms
     }
     by_seed = [job for of_seed in zip(*runs.values(), strict=True) for job in of_seed]
-    jobs.finish(by_seed, options.jobs, folder)
     paths = {name: [job.folder for job in of_arm] for name, of_arm in runs.items()}
-    comparison.write(paths, differences, folder)
+    with outputs.locked(folder):
+        jobs.finish(by_seed, options.jobs)
+        comparison.write(paths, differences, folder)
 
 
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -117,7 +120,7 @@ def _check(arms: list[Arm]) -> None:
 
 def _differences(arms: list[Arm]) -> list[str]:
     """Every setting in which the arms differ, including those that only some of them have."""
-    values = [asdict(arm.settings) for arm in arms]
+    values = [runconfig.recorded(arm.settings) for arm in arms]
     if all(own == values[0] for own in values):
         return ["The arms have equal settings."]
     lines = ["The arms have equal settings, except:"]

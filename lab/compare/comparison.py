@@ -8,15 +8,16 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from agent_opd import console
+from agent_opd import console, outputs
+from agent_opd.runconfig import read_config
 from agent_opd.runfolder import RunFolder
-from agent_opd.settings import read_config
 from agent_opd.worlds import InputError
-from lab.files import write_text
 from lab.intervals import Estimate, over_seeds_and_tasks, success_over_tasks
 
 Row = dict[str, Any]
 _CEILING = 0.95
+BEGINNINGS = {"comparison.md": b"Success in %", "comparison.json": rb'\{\s+"arms"'}
+BEGINNINGS["comparison.png"] = b".PNG.*Matplotlib"
 
 
 def write(runs: dict[str, list[Path]], differences: list[str], folder: Path) -> None:
@@ -32,12 +33,12 @@ def write(runs: dict[str, list[Path]], differences: list[str], folder: Path) -> 
         f"{last['temperature']}, with {seeds} seed{'s' * (seeds > 1)}"
     )
     text = "\n".join([f"{heading}:", "", *_table(rows), "", *_gains(rows), "", *_notes(rows, runs)])
-    write_text(folder / "comparison.md", "\n".join([text, "", "```", *differences, "```", ""]))
-    write_text(folder / "comparison.json", json.dumps({"arms": rows}, indent=1) + "\n")
-    with rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
-        _plot(rows, heading).savefig(folder / "comparison.png", dpi=110)
+    style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    with outputs.staged(folder, "comparison") as stage, rc_context(style):
+        page = "\n".join([text, "", "```", *differences, "```", ""])
+        (stage / "comparison.md").write_text(page, "utf-8", errors="replace")
+        (stage / "comparison.json").write_text(json.dumps({"arms": rows}, indent=1) + "\n", "utf-8")
+        _plot(rows, heading).savefig(stage / "comparison.png", dpi=110)
     console.say(f"\n{text}\nThe table and the plot are in {folder}")
 
 

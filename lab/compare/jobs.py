@@ -7,21 +7,22 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
-import filelock
 import psutil
 import torch
 
 import common
-from agent_opd import console, env_loading
+from agent_opd import console, env_loading, outputs
+from agent_opd.console import flag
 from agent_opd.loading import choose_device
-from agent_opd.runfolder import RunFolder, changed_setting
-from agent_opd.settings import Settings, flag, read_config
+from agent_opd.runconfig import changed_setting, read_config
+from agent_opd.runfolder import RunFolder
+from agent_opd.settings import Settings
 from agent_opd.worlds import InputError, user_path
 from envs import BUILT_IN
-from lab.files import make_folder, write_text
+from lab.scripts import is_shipped, upgraded
 
 _PROJECT = Path(common.__file__).parent
 
@@ -60,23 +61,40 @@ class Job:
     def noted_code(self) -> Path:
         return self.folder.with_name(f"{self.folder.name}.code")
 
-    def code(self) -> str:
-        """A fingerprint of the files that a user is likely to change between two comparisons."""
+    def inputs(self) -> tuple[list[Path], list[Path]]:
+        """What a user is likely to change between two comparisons: an environment, and weights."""
         settings = self.arm.settings
-        files = [self.arm.script, _PROJECT / "common.py"]
-        files += [] if settings.env in BUILT_IN else [env_loading.file_and_class(settings.env)[0]]
-        contents = [file.read_bytes() for file in files if file.is_file()]
+        own = [] if settings.env in BUILT_IN else [env_loading.file_and_class(settings.env)[0]]
         models = settings.model, settings.adapter, getattr(settings, "teacher_model", "")
-        folders = [user_path(name) for name in models if name]
-        weights = sorted(file for folder in folders for file in folder.glob("*.safetensors"))
+        weights = (user_path(name).glob("*.safetensors") for name in models if name)
+        return own, sorted(file for files in weights for file in files)
+
+    def code(self) -> str:
+        own, weights = self.inputs()
+        contents = [file.read_bytes() for file in (self.arm.script, _PROJECT / "common.py", *own)]
         written = [file.stat().st_mtime_ns for file in weights]  # too large to read each time
-        return hashlib.sha256(repr([contents, written]).encode()).hexdigest()
+        return "2:" + hashlib.sha256(repr([contents, written]).encode()).hexdigest()
+
+    def note_code(self) -> None:
+        outputs.write_texts(self.folder.parent, {self.noted_code.name: self.code()})
+
+    def adopt_if_older(self) -> None:
+        """Before the "2:", a fingerprint covered a common.py that no later release has. Such a run
+        still counts, if its script and inputs are as they were."""
+        if self.started and self.noted_code.is_file() and ":" not in self.noted_code.read_text():
+            script, then = self.arm.script, self.noted_code.stat().st_mtime
+            same = upgraded((self.folder / "script.py").read_bytes()) == script.read_bytes()
+            same |= is_shipped(script) and read_config(self.folder)["method"] == script.stem
+            if same and all(x.stat().st_mtime <= then for x in chain(*self.inputs())):
+                console.say(f"{self} is from an earlier release, and counts as it is.")
+                self.note_code()
 
     def why_outdated(self) -> str:
         if not self.started:
             return "it stopped before its first checkpoint"
         noted = self.noted_code.read_text("utf-8") if self.noted_code.is_file() else ""
-        if noted != self.code() or any(self.folder.glob("script-after-*.py")):
+        scripts = {file.read_bytes() for file in self.folder.glob("script-after-*.py")}
+        if noted != self.code() or scripts - {self.arm.script.read_bytes()}:
             return "the code or the model has changed"
         wanted, stored = replace(self.arm.settings, seed=self.seed), read_config(str(self.folder))
         if name := changed_setting(stored["settings"], wanted):
@@ -90,16 +108,13 @@ class Job:
             self.noted_code.replace(to.noted_code)
 
 
-def finish(jobs: list[Job], at_once: int, folder: Path) -> None:
-    try:
-        with filelock.FileLock(folder / ".lock", timeout=0):
-            for job in jobs:
-                _set_aside_if_outdated(job)
-            waiting = [job for job in jobs if not job.finished]
-            console.say(f"{len(waiting)} of {len(jobs)} runs to do.")
-            _run(waiting, _slots(jobs[0].arm.settings, at_once))
-    except filelock.Timeout:
-        raise InputError(f"{folder} is in use by another comparison. Stop that first.") from None
+def finish(jobs: list[Job], at_once: int) -> None:
+    for job in jobs:
+        job.adopt_if_older()
+        _set_aside_if_outdated(job)
+    waiting = [job for job in jobs if not job.finished]
+    console.say(f"{len(waiting)} of {len(jobs)} runs to do.")
+    _run(waiting, _slots(jobs[0].arm.settings, at_once))
     for job in jobs:
         if reason := job.why_outdated():
             raise InputError(f"{job}: {reason} during the comparison. Run the command again.")
@@ -156,9 +171,8 @@ def _run(waiting: list[Job], free: list[str]) -> None:
 
 
 def _start(job: Job, device: str) -> subprocess.Popen:
-    make_folder(job.folder.parent)
     if not job.started:
-        write_text(job.noted_code, job.code())
+        job.note_code()
     command = [sys.executable, str(job.arm.script), *job.arm.flags, "--device", device]
     command += ["--seed", str(job.seed), "--out", str(job.folder)]
     if job.started:

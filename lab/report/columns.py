@@ -8,14 +8,15 @@ from typing import Any
 
 import common
 from agent_opd import console
-from agent_opd.settings import ENVS, flag, make_settings
+from agent_opd.console import flag
+from agent_opd.settings import make_settings
 from agent_opd.stepping import Worlds
 from agent_opd.worlds import InputError
 from common import Credits, Episode, Policy
 from envs import Env
 from lab.opinions import fusion_is_off, opinions
 from lab.saved_run import SavedRun
-from lab.scripts import Rule, _shipped, identify, load_script
+from lab.scripts import Rule, identify, load_script, shipped
 
 
 @dataclass
@@ -43,12 +44,12 @@ def as_trained(runs: list[SavedRun], update: int) -> list[Column]:
     if update not in logged:
         known = ", ".join(map(str, logged)) or "none so far"
         raise InputError(f"--update: {runs[0].path} has no episodes of {update}. It has: {known}.")
-    found = {runs[0]._label: _logged_column(runs[0], *logged[update])}
+    found = {runs[0].label: _logged_column(runs[0], *logged[update])}
     for run in runs[1:]:
-        if run._label not in found and run.settings.seed == runs[0].settings.seed:
+        if run.label not in found and run.settings.seed == runs[0].settings.seed:
             batch, credits = run.logged_batches().get(update, ([], {}))
             if _play(batch) == _play(logged[update][0]):
-                found[run._label] = _logged_column(run, batch, credits)
+                found[run.label] = _logged_column(run, batch, credits)
     return list(found.values())
 
 
@@ -58,14 +59,12 @@ def _play(batch: list[Episode]) -> list[Any]:
 
 def _logged_column(run: SavedRun, batch: list[Episode], credits: Credits) -> Column:
     """A user's script is never run for its own column: ours of the same kind reads its settings."""
-    column = Column(run._label, batch, credits, run.settings, trained=True, kind=run._kind)
+    column = Column(run.label, batch, credits, run.settings, trained=True, kind=run.kind)
     with suppress(InputError):  # an edited copy may allow values that ours refuses
-        if run._kind:
-            script = load_script(str(_shipped(run._kind)))
+        if run.kind:
+            script = load_script(str(shipped(run.kind)))
             column.settings = used = run.settings_for(run.method, script)
-            # Nor is an own environment, though its class may bring defaults.
-            env = used.env if used.env in ENVS else "alfworld"
-            usual = make_settings(script.Settings, used.preset, env=env, model=used.model)
+            usual = make_settings(script.Settings, used.preset, env=used.env, model=used.model)
             own = {"divide_by_std", *vars(script.Settings)["__annotations__"]} & set(vars(used))
             changed = (k for k, x in vars(used).items() if k in own and x != getattr(usual, k))
             column.flags = " ".join(f"{flag(name)} {getattr(used, name)}" for name in changed)
@@ -98,13 +97,7 @@ def computed(
     rules = {name: Rule(x, run.settings_for(name, x)) for name, x in scripts.items()}
     return [
         Column(
-            name,
-            batch,
-            credits,
-            rules[name].settings,
-            False,
-            weights_after=after,
-            kind=known[scripts[name]][1],
+            name, batch, credits, rules[name].settings, False, "", after, known[scripts[name]][1]
         )
         for name, credits in opinions(rules, batch, policy, env, warm_batches).items()
     ]

@@ -1,14 +1,14 @@
 """One HTML page for one or more runs: curves, diagnostics and the credit viewer."""
 
-from types import ModuleType
 
-from agent_opd import console
+from agent_opd import console, outputs
 from agent_opd.worlds import InputError, user_path
-from lab.files import output_file, write_text
 from lab.opinions import WARM_BATCHES
 from lab.report import columns, curves, page, viewer
-from lab.saved_run import SavedRun
+from lab.saved_run import NOTHING, GivenFlags, SavedRun
 from lab.scripts import BUILT_IN, load_script, script_path
+
+_A_REPORT = rb"\s*<!doctype html>.* agent-opd report</title>"  # how its file begins
 
 
 def report(
@@ -21,6 +21,7 @@ def report(
     warm_batches: int = WARM_BATCHES,
     device: str = "auto",
     out: str = "",
+    given: GivenFlags = NOTHING,
 ) -> None:
     """Write report.html in the first run: curves, diagnostics, and episodes under every method.
 
@@ -38,17 +39,16 @@ def report(
         raise InputError("name at least one run folder: python -m lab report runs/NAME")
     if episodes < 1 or warm_batches < 0:
         raise InputError("--episodes must be above 0, and --warm-batches not negative.")
-    opened = list({user_path(name).resolve(): SavedRun(name) for name in runs}.values())
-    first, histories = opened[0], curves.histories(opened)
-    path = output_file(out, first.path / "report.html")
-
-    shown = columns.as_trained(opened, update)
-    if shown and not own_only:
-        shown += columns.computed(first, shown, _load(scripts), update, warm_batches, device)
-    views = viewer.episode_views(shown, first.tokenizer(), episodes) if shown else []
-    write_text(path, page.render(histories, views, update))
+    names = list({user_path(name).resolve(): name for name in runs}.values())
+    opened = [first := SavedRun(names[0], given), *map(SavedRun, names[1:])]
+    outputs.require_own(path := user_path(out) if out else first.path / "report.html", _A_REPORT)
+    with outputs.locked(path):
+        histories, shown = curves.histories(opened), columns.as_trained(opened, update)
+        if first.withheld and not own_only:
+            console.say(f"The other methods' credit is left out, since {first.withheld}")
+        elif shown and not own_only:
+            loaded = {script_path(name).stem: load_script(name) for name in scripts}
+            shown += columns.computed(first, shown, loaded, update, warm_batches, device)
+        views = viewer.episode_views(shown, first.tokenizer(), episodes) if shown else []
+        outputs.write_texts(path.parent, {path.name: page.render(histories, views, update)})
     console.say(f"Wrote {path}")
-
-
-def _load(scripts: tuple[str, ...]) -> dict[str, ModuleType]:
-    return {script_path(name).stem: load_script(name) for name in scripts}

@@ -74,7 +74,7 @@ def sections(runs: list[History]) -> tuple[list[Chart], ...]:
         names = {name for run in runs for line in run.metrics for name in line} - {"update"}
         return sorted(name for name in names if not name.endswith("/median"))
 
-    users = logged([each for each in runs if each.run._label not in BUILT_IN])
+    users = logged([each for each in runs if each.run.label not in BUILT_IN])
     diagnostics = {name: "" for name in users if name.startswith("credit/")} | DIAGNOSTICS
     rest = {name: "" for name in logged(runs) if name not in LEARNING | diagnostics}
     return tuple(

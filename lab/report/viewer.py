@@ -10,9 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-import envs
 import graphopd
-from agent_opd import env_loading
 from common import Credit, Episode, Turn
 from lab.report.columns import Column
 from lab.scripts import BUILT_IN
@@ -142,14 +140,10 @@ def _graph(episode: Episode, column: Column) -> list[Arc] | None:
     settings, turns = column.settings, episode.turns
     if not hasattr(settings, "damping"):
         return None
-    # An own environment's file is run only if the report has needed it for something else.
-    env = settings.env
-    loaded = env in envs.BUILT_IN or env_loading.file_and_class(env) in env_loading._latest
     # A copy of the script may lack settings that ours has.
-    values = vars(graphopd.Settings()) | vars(settings) | {"env": env if loaded else ""}
-    ours = cast(graphopd.Settings, SimpleNamespace(**values))
-    structure = graphopd.structural_credit(episode, ours)
-    if not np.allclose(structure, [column.credits[turn].importance for turn in turns]):
+    ours = cast(graphopd.Settings, SimpleNamespace(**vars(graphopd.Settings()) | vars(settings)))
+    graph_credit = graphopd.graph_credit_of(episode, ours)
+    if not np.allclose(graph_credit, [column.credits[turn].importance for turn in turns]):
         return None
     footprints = graphopd.footprints_of(episode, ours.env)
     edges = graphopd.build_graph(footprints, ours)

@@ -1,45 +1,34 @@
 """Imitation: of correct play by a chat model, or by a tiny model that is made from nothing."""
 
 import random
-import re
 import shlex
 import statistics
 import sys
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import transformers
-from safetensors import SafetensorError
-from tqdm import trange
-from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from agent_opd import console, estimate, loading, memory
-from agent_opd.env_loading import family_of, make_env
+from agent_opd import console, estimate, loading, outputs, runconfig
+from agent_opd.console import flag
+from agent_opd.env_loading import make_env
 from agent_opd.experiment import evaluation_subset, play_once, reseed
-from agent_opd.runfolder import require_empty
-from agent_opd.settings import TINY_MARK, Settings, flag, make_settings
+from agent_opd.settings import Settings, make_settings
+from agent_opd.tools import frozen_policy
 from agent_opd.worlds import InputError, user_path
-from common import Policy, Turn, turns_of
+from common import Policy, load_model, turns_of
 from envs import Env
-from lab.files import make_folder
-from lab.warmstart.demonstrations import PLAYERS, Demonstrator, Example
+from lab.warmstart import imitation, tiny_model
+from lab.warmstart.demonstrations import Demonstrator, Example
 from lab.warmstart.lessons import Lessons
-from lab.warmstart.muon import Muon
-from lab.warmstart.tokenizer import any_of, build_tokenizer
 
 STEPS = {"alfworld": 3000, "webshop": 1500, "searchqa": 2000, "python": 1500}
 _OWN_STEPS = 1200
-_SAMPLE = 20_000  # turns from which a tiny model's tokenizer is made
-_TURNS_PER_STEP = 32
 _PRETRAINED_TURNS = 4
 _FIT_TURNS = 16
-_SHAPE: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-_SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 16}
+_PASSED_ON = ["data", "goals", "split_by", "retriever", "sandbox"]
+_PASSED_ON += ["max_new_tokens", "max_prompt_tokens"]
 
 
 def warmstart(
@@ -59,7 +48,8 @@ def warmstart(
     device: str = "auto",
     dtype: Literal["auto", "float32", "bfloat16"] = "auto",
     goals: Literal["synthetic", "human"] = "synthetic",
-    split_by: Literal["goal", "product"] = "goal",
+    split_by: Literal["goal", "product"] | None = None,
+    max_prompt_tokens: int | None = None,
     retriever: str = "",
     sandbox: str = "",
 ) -> None:
@@ -82,11 +72,14 @@ def warmstart(
         learning_rate: with --model, AdamW's highest rate.
         lora_rank: with --model, train adapters of this rank and merge them; 0 trains all weights.
             By default 16 if all weights would not fit in memory.
+        max_prompt_tokens: by default, as in training. A longer observation is refused, not cut.
         eval_tasks: validation tasks to play at the end; 0 plays all.
         device: as in the scripts, like all the flags below.
     """
     chosen: dict[str, Any] = {"env": env, "data": data, "seed": seed, "device": device}
-    chosen |= {"goals": goals, "split_by": split_by, "retriever": retriever, "sandbox": sandbox}
+    chosen |= {"goals": goals, "retriever": retriever, "sandbox": sandbox}
+    chosen |= {"split_by": split_by} if split_by else {}
+    chosen |= {} if max_prompt_tokens is None else {"max_prompt_tokens": max_prompt_tokens}
     chosen |= {"dtype": dtype, "learning_rate": learning_rate, "lora_rank": lora_rank or 0}
     chosen |= {"model": model or "tiny", "eval_tasks": eval_tasks, "kl_coef": 0}
     settings = make_settings(Settings, **chosen)
@@ -100,7 +93,7 @@ def warmstart(
         )
     name = env.rpartition(":")[2]
     folder = user_path(out or f"runs/{'start' if model else 'tiny'}-{name}")
-    require_empty(folder)
+    outputs.require_new(folder)
     if model:
         settings = _fitted(settings, choose_rank=lora_rank is None)
 
@@ -112,31 +105,37 @@ def warmstart(
         prefill = loading.open_chat(settings).prefill if model else None
         source = Lessons(settings, demonstrations, episodes, reading, prefill)
         console.say(f"Imitating {source.description}.")
-    make_folder(folder)
-    if model:
-        steps = steps or min(max(10 * (demonstrations or 15), 80), 150)
-        policy = _from_pretrained(source, settings, steps)
-    else:
-        policy = _from_nothing(source, settings, steps or STEPS.get(env, _OWN_STEPS))
+    with outputs.new_folder(folder):
+        if model:
+            steps = steps or min(max(10 * (demonstrations or 15), 80), 150)
+            policy = _from_pretrained(source, settings, steps)
+        else:
+            policy = tiny_model.build(source, settings, steps or STEPS.get(env, _OWN_STEPS))
+        # What computes in bfloat16 is stored so, and a tiny model too: that halves the file.
+        stored = torch.float32 if model and settings.dtype == "float32" else torch.bfloat16
+        with outputs.staged(folder, "model") as stage:
+            tokenizer, defaults = policy.chat.tokenizer, policy.own_generation_config
+            loading.save_model(policy.model.to(stored), tokenizer, defaults, stage)
+    console.say(f"Saved {policy.model.num_parameters():,} parameters in {folder}")
+    del policy  # what follows measures the model as it was saved
 
-    _save(policy, folder, narrow=not model)
-    if model and settings.lora_rank:  # merging took it off the card
-        merged = policy.model.requires_grad_(False)
-        merged = memory.narrow(merged) if settings.dtype == "bfloat16" else merged
-        merged.to(loading.choose_device(device))
     examples = list(islice(source.examples(random.Random(seed)), 300))
+    saved = replace(settings, model=str(folder))
+    chat = loading.open_chat(saved)
+    longest = 1 + max(len(chat.encode(example.reply)) for example in examples)
+    saved = replace(saved, max_new_tokens=max(longest, settings.max_new_tokens))
+    policy = frozen_policy(saved, loading.choose_device(device))
     _report_fit(policy, source.env, examples)
-    longest = 1 + max(len(policy.chat.encode(example.reply)) for example in examples)
-    flags = ["--env", env, "--model", str(folder)]
-    for each in ("data", "goals", "split_by", "retriever", "sandbox"):
-        given = chosen[each] != (getattr(Settings, each) if each != "data" else "generated")
-        flags += [flag(each), chosen[each]] * given
-    flags += ["--max-new-tokens", str(longest)] * (longest > settings.max_new_tokens)
-    if (limit := settings.max_prompt_tokens) < make_settings(Settings, **chosen).max_prompt_tokens:
-        flags += ["--max-prompt-tokens", str(limit)]
-    _validate(
-        policy, source, replace(settings, max_new_tokens=max(longest, settings.max_new_tokens))
-    )
+    _validate(policy, source)
+    usual = vars(make_settings(Settings, env=env, model=saved.model))
+    values = vars(saved) | {"retriever": runconfig.recorded(saved)["retriever"]}
+    flags = ["--env", env, "--model", saved.model]
+    flags += [
+        x
+        for name in _PASSED_ON
+        if values[name] != usual[name]
+        for x in (flag(name), str(values[name]))
+    ]
     console.say(f"Train it with: python -m graphopd --preset laptop {shlex.join(flags)}")
 
 
@@ -162,38 +161,18 @@ def _fitted(settings: Settings, choose_rank: bool) -> Settings:
 
 def _from_pretrained(source: Demonstrator | Lessons, settings: Settings, steps: int) -> Policy:
     device, rng = loading.choose_device(settings.device), random.Random(settings.seed)
-    policy = Policy(*loading.load_model(settings, device), settings)
-    stream = _shuffled(source.examples(rng), rng, pool_size=256)
-    _train(policy, source.env, stream, steps, _PRETRAINED_TURNS, Muon([]))
+    policy = Policy(*load_model(settings, device), settings)
+    stream = imitation.shuffled(source.examples(rng), rng, pool_size=256)
+    imitation.train(policy, source.env, stream, steps, _PRETRAINED_TURNS)
     if settings.lora_rank:
         policy.model = loading.with_adapters_merged(policy.model)
     return policy
 
 
-def _from_nothing(source: Demonstrator | Lessons, settings: Settings, steps: int) -> Policy:
-    from lab.warmstart import real_warmstart
-
-    env, seed = settings.env, settings.seed
-    stream = shuffled(source.examples(random.Random(seed)), random.Random(seed))
-    if isinstance(source, Lessons) and family_of(env) == "alfworld":
-        # The tokenizer must spell every room, and learns nothing of how to play there.
-        everywhere = source.examples(random.Random(seed), source.env.tasks("train"))
-        sample = list(islice(everywhere, min(30_000, 100 * steps)))
-        policy = real_warmstart._imitate(source.env, sample, stream, steps, seed)
-        if settings.data == "generated":  # the laptop preset has other defaults for it
-            policy.model.config.update({TINY_MARK: "early"})
-        return policy
-    sample = list(islice(stream, _SAMPLE if env in STEPS else _SAMPLE // 4))
-    known = PLAYERS[env][1] if env in PLAYERS and settings.data == "generated" else ""
-    model, tokenizer = new_model(source.env, sample, known or _varying_words(sample), seed)
-    return imitate(model, tokenizer, source.env, stream, steps, muon=False)
-
-
 def _report_fit(policy: Policy, world: Env, examples: list[Example]) -> None:
     """A low mean loss can hide a rare step that the model has not learnt, and RL will not try."""
-    plain = (_turn(world, policy, example) for example in examples if not example.privileged)
-    distinct = {(turn.prompt.situation, turn.reply): turn for turn in plain}
-    turns = list(distinct.values())[:_FIT_TURNS]
+    distinct = {repr(example): example for example in examples if not example.privileged}
+    turns = [imitation.as_turn(world, policy, x) for x in islice(distinct.values(), _FIT_TURNS)]
     chances = [logprobs.sum().exp().item() for logprobs in policy.score(turns)]
     lowest, reply = min(zip(chances, (turn.reply for turn in turns), strict=True))
     console.say(
@@ -202,8 +181,9 @@ def _report_fit(policy: Policy, world: Env, examples: list[Example]) -> None:
     )
 
 
-def _validate(policy: Policy, source: Demonstrator | Lessons, settings: Settings) -> None:
-    env = source.env if isinstance(source, Lessons) else make_env(settings)
+def _validate(policy: Policy, source: Demonstrator | Lessons) -> None:
+    settings = policy.settings
+    env = source.env if isinstance(source, Lessons) else make_env(replace(settings, model="tiny"))
     try:
         name, tasks = "validation tasks", env.tasks("validation")
     except InputError:  # real data often has none
@@ -211,7 +191,6 @@ def _validate(policy: Policy, source: Demonstrator | Lessons, settings: Settings
         name = "training tasks that were not shown"
         if not (tasks := [task for task in env.tasks("train") if task not in shown]):
             name, tasks = "tasks that it was shown (no others are left)", env.tasks("train")
-    policy.settings = replace(policy.settings, max_new_tokens=settings.max_new_tokens)
     reseed(settings, "evaluation")
     played = play_once(policy, env, evaluation_subset(tasks, settings.eval_tasks), settings)
     success = console.success_line({"tasks": [{"won": episode.won} for episode in played]})
@@ -219,101 +198,3 @@ def _validate(policy: Policy, source: Demonstrator | Lessons, settings: Settings
     console.say(f"On {name}: {valid:.1%} valid replies, success {success}")
     if not any(episode.won for episode in played):
         console.say("Warning: RL learns little without wins. Try more --steps or --demonstrations.")
-
-
-def imitate(
-    model: Any, tokenizer: Any, world: Env, stream: Iterator[Example], steps: int, muon: bool
-) -> Policy:
-    """Raise a tiny model's probability of the demonstrated replies."""
-    policy = Policy(model, tokenizer, make_settings(Settings, learning_rate=2e-3, kl_coef=0))
-    matrices = Muon(model.get_decoder().layers.parameters() if muon else [])
-    _train(policy, world, stream, steps, _TURNS_PER_STEP, matrices)
-    return policy
-
-
-def _train(
-    policy: Policy, world: Env, stream: Iterator[Example], steps: int, size: int, matrices: Muon
-) -> None:
-    schedule = transformers.get_linear_schedule_with_warmup(policy.optimizer, steps // 20, steps)
-    losses = []
-    for step in trange(1, steps + 1, disable=None, leave=False):
-        turns = [_turn(world, policy, x) for x in islice(stream, size)]
-        loss = -policy.forward(turns).logprobs.mean()
-        loss.backward()
-        matrices.step(rate=5 * float(schedule.get_last_lr()[0]))
-        policy.step()
-        schedule.step()
-        losses.append(loss.item())
-        if step % (steps // 8 + 1) == 0 or step == steps:
-            console.say(f"step {step} of {steps}: loss {statistics.fmean(losses):.4f}")
-            losses.clear()
-
-
-def save(policy: Policy, folder: Path) -> None:
-    """A tiny model, in bfloat16: half the file. Training widens it again."""
-    _save(policy, folder, narrow=True)
-
-
-def _save(policy: Policy, folder: Path, narrow: bool) -> None:
-    transformers.logging.disable_progress_bar()
-    try:
-        policy.model.to(torch.bfloat16 if narrow else torch.float32).save_pretrained(folder)
-        policy.own_generation_config.to_json_file(folder / "generation_config.json")
-        with loading._unicode_path(folder) as path:
-            policy.chat.tokenizer.save_pretrained(path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot write to {folder}: {error}. Choose another --out.") from error
-    policy.model.float()
-    console.say(f"Saved {policy.model.num_parameters():,} parameters in {folder}")
-
-
-def shuffled(stream: Iterator[Example], rng: random.Random) -> Iterator[Example]:
-    """So that a step's turns come from many episodes."""
-    return _shuffled(stream, rng, pool_size=4096)
-
-
-def _shuffled(stream: Iterator[Example], rng: random.Random, pool_size: int) -> Iterator[Example]:
-    while pool := list(islice(stream, pool_size)):
-        yield from rng.sample(pool, len(pool))
-
-
-def _varying_words(sample: list[Example]) -> str:
-    """For a user's environment: the commonest words of its tasks, observations and actions."""
-    texts = (text for x in sample for text in (x.task.text, x.now.text, x.reply, *x.now.admissible))
-    counts = Counter(word for text in texts for word in re.findall(r"\w+", text))
-    words = rf" ?\b(?:{any_of(word for word, _ in counts.most_common(2000))})\b"
-    # A short list of actions is a token per line, or its words would drown those of the task.
-    few_actions = len({action for x in sample for action in x.now.admissible}) <= 200
-    return rf"\n- [^\n]*|{words}" if few_actions else words
-
-
-def new_model(
-    world: Env, sample: list[Example], varying: str, seed: int, **shape: Any
-) -> tuple[Any, Any]:
-    """Random weights, and a tokenizer for texts like the sample's."""
-    tokenizer = build_tokenizer([text for x in sample for text in _texts(world, x)], varying)
-    torch.manual_seed(seed)
-    config = Qwen3Config(
-        vocab_size=len(tokenizer),
-        tie_word_embeddings=True,
-        eos_token_id=tokenizer.eos_token_id,
-        **_SHAPE | shape,
-    )
-    config.update({TINY_MARK: True})  # the presets then treat it as they do the shipped one
-    return Qwen3ForCausalLM(config), tokenizer
-
-
-def _texts(world: Env, example: Example) -> list[str]:
-    """The stretches that the tokenizer meets between the chat template's special tokens."""
-    situation = world.describe(example.task, example.history, example.now)
-    inside = f"{example.privileged}\n" if example.inside else ""
-    before = "" if example.inside else f"{example.privileged}\n\n"
-    return [before, f"user\n{situation}\n{inside}{world.instruction}", "assistant\n", example.reply]
-
-
-def _turn(world: Env, policy: Policy, example: Example) -> Turn:
-    chat, limit = policy.chat, min(policy.settings.max_prompt_tokens, 2048)
-    prompt = chat.prompt(world, example.task, example.history, example.now, limit)
-    prompt = chat.with_privileged(prompt, example.privileged, example.inside)
-    reply_ids = chat.encode(example.reply) + chat.end_ids[:1]
-    return Turn(example.now, prompt, reply_ids, example.reply, "", True, example.now)

@@ -16,12 +16,12 @@ from agent_opd.settings import Settings
 from agent_opd.worlds import InputError
 from agent_opd.worlds.python.worker import run_cell
 from envs import Env, Observation, PythonTool, Task
+from lab.privileged import KINDS
 from lab.warmstart import alfworld_player, players
 from lab.warmstart.players import Knowledge, Play
 
 RANDOM_ACTIONS = 0.15  # played, never shown as the answer: the model also sees states after slips
 _LONGEST_PEER = 500
-KINDS = ("skills", "path", "peer")
 PLAYERS = {
     "alfworld": (alfworld_player.decide, alfworld_player.VARYING),
     "webshop": (players.shop, players.WEBSHOP_VARYING),

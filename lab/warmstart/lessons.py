@@ -18,7 +18,7 @@ from agent_opd.worlds import InputError
 from envs import Env, Observation, Task
 from lab.privileged import Privileged, replay, swapped
 from lab.warmstart.demonstrations import Example
-from lab.warmstart.transcripts import Shown, read_wins
+from lab.warmstart.transcripts import Shown, after_prefill, read_wins
 
 _KINDS = ("skills", "path", "path", "peer", "peer")
 _WRONG_TEXTS = 0.4  # of those that name the next action
@@ -157,8 +157,13 @@ def reply_for(env: Env, action: str, thought: str, prefill: str) -> str:
     """The shortest reply with this thought that the environment reads as this action."""
     thinking = f"<think>{thought}</think>"
     for opening in [thinking] if thought else ["", thinking]:
-        for reply in (opening + action, f"{opening}<action>{action}</action>"):
-            parsed, valid = env.parse(reply, prefill)
+        for whole in (opening + action, f"{opening}<action>{action}</action>"):
+            parsed, valid = env.parse(reply := after_prefill(whole, prefill), prefill)
             if valid and parsed.lower() == action.lower().strip():
                 return reply
     raise InputError(f"parse() must accept {action!r}, either bare or in <action> tags.")
+
+
+def thought_in(reply: str) -> str:
+    thought, closed, _ = reply.partition("</think>")
+    return thought.rpartition("<think>")[2] if closed else ""

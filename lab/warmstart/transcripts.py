@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from agent_opd import console
 from agent_opd.worlds import InputError, user_path
 from agent_opd.worlds.tables import Row, read_rows
 from envs import Env, Observation, Task
@@ -52,17 +53,32 @@ def read_wins(name: str, env: Env, tasks: list[Task], prefill: str) -> dict[Task
             wins.setdefault(shown.task, []).append(shown)
     if not wins:
         raise InputError(f"--episodes: {path} has no won episode with a well-formed reply.")
+    every = [reply for of_task in wins.values() for shown in of_task for reply in shown.replies]
+    if left_out := every.count(None):
+        console.say(f"{left_out} of {len(every)} turns are marked as badly formed, and not taught.")
     return wins
 
 
 def _turn(turn: Row, env: Env, prefill: str) -> tuple[str, str | None]:
-    """A badly formed reply is played, and never shown."""
-    reply, action = (turn.get(name) for name in ("reply", "action"))
-    if reply is None and action is None and turn.get("valid") is False:
-        return "", None  # a model that wrote nothing
-    if reply is None:
-        return turn.text("action"), ""
+    """A reply that its transcript marks as badly formed is played, and never shown."""
+    reply, action, marked = (turn.get(name) for name in ("reply", "action", "valid"))
+    if reply is None:  # a model may have written nothing
+        return ("", None) if action is None and marked is False else (turn.text("action"), "")
     reply = turn.as_text(reply, "reply")
-    parsed, valid = env.parse(reply, prefill)
-    # Without a thought, a reply is well formed only after a chat template that closed one.
-    return parsed, reply if valid else "" if turn.get("valid") is True else None
+    if marked is False:
+        return env.parse(reply, prefill)[0], None
+    for whole in (reply, f"<think></think>{reply}"):  # its writer's template may have had those
+        parsed, valid = env.parse(fitted := after_prefill(whole, prefill), prefill)
+        if valid:
+            return parsed, fitted
+    raise turn.error(f'the reply {reply[:80]!r} is badly formed. Mend it, or add "valid": false')
+
+
+def after_prefill(reply: str, prefill: str) -> str:
+    """So that the chat template and the reply together open and close one thought."""
+    if "<think>" not in prefill:
+        return reply
+    reply = reply.replace("<think>", "", 1)
+    if "</think>" in prefill:
+        return reply.replace("</think>", "", 1)
+    return reply if "</think>" in reply else f"</think>{reply}"

@@ -1,0 +1,122 @@
+"""What stops a run, or warns its user, before work is lost."""
+
+import heapq
+import json
+import math
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from agent_opd.chat import Chat, Prompt
+from agent_opd.settings import Settings
+from agent_opd.stepping import Worlds
+from agent_opd.worlds import InputError
+from common import Episode, Metrics, turns_of
+from envs import Env, Task
+
+RETURN_A_PAIR = "credit() must return a pair: a dictionary from turn to Credit, and the state."
+_TIED_UPDATES_BEFORE_WARNING = 3
+_LIMIT_WARNINGS = {
+    "train/shortened_share": "Warning: most prompts were shortened. Raise --max-prompt-tokens.",
+    "train/cut_off_share": "Warning: most replies were cut off. Raise --max-new-tokens, or add "
+    "--stop-at-action if they run on after their action (see episodes.jsonl).",
+}
+
+
+def check_result(batch: list[Episode], credits: Any, state: Any) -> None:
+    """Slips in what a user's credit() returns, each named before it is learnt from."""
+    if not isinstance(credits, Mapping):
+        raise InputError(RETURN_A_PAIR)
+    for turn in turns_of(batch):
+        check_credit(credits.get(turn), len(turn.reply_ids))
+    try:
+        survives = json.loads(json.dumps(state)) == state
+    except (TypeError, ValueError):
+        survives = False
+    if not survives:
+        raise InputError(
+            "credit(): the state is saved as JSON, so it needs text keys and plain Python "
+            "values. Convert tensors and arrays with .tolist(), and use lists, not tuples."
+        )
+
+
+def check_credit(credit: Any, tokens: int) -> None:
+    def per_token(values: Any) -> bool:
+        return isinstance(values, Tensor) and values.shape == (tokens,)
+
+    if not per_token(getattr(credit, "advantages", None)):
+        raise InputError(
+            "credit() must give every turn a Credit whose advantages are a tensor with one "
+            "value per reply token. common.uniform_credit(turn, advantage) makes one."
+        )
+    if not (credit.teacher_logprobs is None or per_token(credit.teacher_logprobs)):
+        raise InputError(
+            "credit(): teacher_logprobs must be a tensor with one value per reply token, as "
+            "score() gives for that turn."
+        )
+    for name in ("advantages", "teacher_logprobs", "importance", "weight"):
+        if getattr(getattr(credit, name), "requires_grad", False):
+            raise InputError(f"credit(): {name} must not need a gradient. Use .detach().")
+    if not credit.advantages.isfinite().all():
+        raise InputError(
+            "credit() gave advantages that are NaN or infinite. Look for a division by 0, such as "
+            "by the deviation of a group whose rewards tie."
+        )
+    numbers = {f"the diagnostic {name}": value for name, value in credit.diagnostics.items()}
+    for name, value in (numbers | {"importance": credit.importance}).items():
+        try:
+            math.isfinite(value)  # takes whatever stands for one number
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"credit(): {name} must be a number.") from None
+
+
+def check_prompts_fit(chat: Chat, env: Env, tasks: list[Task], settings: Settings) -> None:
+    """Make the first prompt of the longest tasks, which raises if one cannot be made to fit."""
+    limit = settings.max_prompt_tokens
+
+    def first_prompt(task: Task) -> Prompt:
+        with Worlds(env, settings.env_seconds) as worlds:
+            (seen,) = worlds.reset({task: task})
+            return chat.prompt(worlds[task], task, [], seen, limit)
+
+    def tokens(task: Task) -> int:
+        return len(chat.encode(task.text))
+
+    # A token has at least one byte, so few tasks need to be tokenised.
+    size = {task: len(task.text.encode(errors="replace")) for task in tasks}
+    largest = max(tasks, key=size.__getitem__)
+    room = limit - len(first_prompt(largest).ids) + tokens(largest)
+    for task in heapq.nlargest(4, (task for task in tasks if size[task] > room), key=tokens):
+        first_prompt(task)
+
+
+def format_warning(valid_share: float, settings: Settings) -> str:
+    if valid_share >= 0.5:
+        return ""
+    flags = ["--model", settings.model, "--env", settings.env, "--data", settings.data]
+    return (
+        f"Warning: most replies are badly formed. Teach the model the "
+        f"format with a warm start: python -m lab warmstart {shlex.join(flags)} --out FOLDER"
+    )
+
+
+def warnings(history: list[Metrics], settings: Settings) -> list[str]:
+    """Of the latest update."""
+    latest, recent = history[-1], history[-_TIED_UPDATES_BEFORE_WARNING:]
+    found = [format_warning(latest["train/valid_share"], settings)]
+    found += [warning for name, warning in _LIMIT_WARNINGS.items() if latest[name] > 0.5]
+    if skipped := round(latest["train/skipped_share"] * latest["train/steps"]):
+        steps = f"{skipped} optimiser steps skipped in update {latest['update']}"
+        found.append(f"Warning: {steps} for a non-finite gradient.")
+    tied = [metrics["train/tied_share"] == 1 for metrics in recent]
+    if sum(tied) == _TIED_UPDATES_BEFORE_WARNING and settings.needs_groups:
+        advice = "Try a stronger --model, more --max-turns or a larger --group-size."
+        if latest["train/success"] > 0.5:
+            advice = "The model may have mastered these tasks."
+        found.append(
+            f"Warning: for {len(tied)} updates, every group's episodes have tied in reward, which "
+            f"gives GRPO nothing to learn from. {advice}"
+        )
+    return found
