@@ -13,18 +13,19 @@ import pytest
 
 from agent_opd.stepping import Worlds
 from agent_opd.worlds import InputError
-from agent_opd.worlds.python import marker
+from agent_opd.worlds.python import confinement, marker
 from agent_opd.worlds.python.interpreter import Interpreter, Limits
 from agent_opd.worlds.python.rules import is_correct, parse_reply
 from envs import PythonTool
 from tests.helpers import play, write_rows
 
+SANDBOX = "" if confinement.is_available() else "none"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 
 
 @pytest.fixture
 def run():
-    interpreter = Interpreter(Limits(seconds=2, megabytes=256))
+    interpreter = Interpreter(Limits(seconds=2, megabytes=256, sandbox=SANDBOX))
     yield interpreter.run
     interpreter.close()
 
@@ -63,7 +64,7 @@ def test_memory_files_and_processes_are_limited(run):
 @linux
 def test_the_folder_and_environment_are_empty_and_nothing_is_left(monkeypatch):
     monkeypatch.setenv("A_SECRET", "x")
-    interpreter = Interpreter(Limits())
+    interpreter = Interpreter(Limits(sandbox=SANDBOX))
     assert interpreter.run("import os; os.listdir(), 'A_SECRET' in os.environ") == "([], False)"
     folder, process = interpreter.run("open('f', 'w'); print(os.getcwd(), os.getpid())").split()
     assert os.listdir(folder) == ["f"]
@@ -93,7 +94,7 @@ def test_a_sandbox_that_dies_with_its_parent_lasts_the_episode():
 
 
 def test_episodes_are_separate_and_repeat_exactly():
-    env = PythonTool()
+    env = PythonTool(limits=Limits(sandbox=SANDBOX))
     task, other = env.tasks("test")[0], copy.copy(env)
     env.reset(task)
     cell = "<python>import random; x = random.random(), hash('a'); x</python>"
@@ -137,6 +138,12 @@ def test_parsing(reply, action, valid):
         ("0.5", [".5", "1/2", r"\dfrac{1}{2}"], ["1/0", "5", "9" * 5000]),
         ("B", ["b", "(B)", "B. a gas", r"\boxed{\text{B}}"], ["A", "B or C", "Boron", ""]),
         ("C", ["C. vitamins A and B"], ["C. or D.", "(C) (A)", "C) x, A) y"]),
+        (
+            "C",
+            [r"\boxed{\textbf{(C)}\ 12}", r"\textbf{(C) }12", r"\text{(C)}~\frac{1}{2}", "(C)12"]
+            + [r"$\mathrm{(C)\ } 12$", r"\mathbf{(C)}\quad x", r"\textbf{(C) \frac{1}{2}}"],
+            [r"\textbf{(B)}\ 12", r"\textbf{(C)}\ 12\qquad\textbf{(D)}\ 13", "(C)(D)", "C^2", "12"],
+        ),
         ("42", ["42 jars", "x = 42", "42°"], ["42 million", r"42 \text{ or 13}", "40 2", "42, 13"]),
         ("1e-07", ["0.0000001", "10^{-7}"], [r"2 \cdot 10^{-7}"]),
         (r"3\sqrt{13}", [r"\sqrt{117}"], ["3", "10.8"]),
@@ -163,13 +170,13 @@ def test_marking_runs_no_code_and_outlasts_a_huge_power_and_a_signal(tmp_path, m
     child._process.kill()
     assert is_correct("1 + x", "x + 1")
     with monkeypatch.context() as patch:
-        patch.setattr(child, "_limits", Limits(seconds=0.3))
+        patch.setattr(child, "_limits", Limits(seconds=0.3, sandbox="none"))
         assert not is_correct("9^{9^{9^{9}}}", "42")
     assert is_correct("1 + x", "x + 1")
 
 
 def test_a_generated_task_wants_the_result_and_not_the_calculation():
-    env = PythonTool()
+    env = PythonTool(limits=Limits(sandbox=SANDBOX))
     task = env.tasks("test")[0]
     assert not play(env, task, [f"<answer>{task.digest}+0</answer>"])[1].won
 
@@ -183,17 +190,20 @@ def test_every_layout_of_problems(tmp_path):
     with (tmp_path / "gpqa_diamond.csv").open("w", newline="", encoding="utf-8-sig") as file:
         header = ["Question", "Correct Answer", *(f"Incorrect Answer {n}" for n in (1, 2, 3))]
         csv.writer(file).writerows([header, *([f"Q{n},\nso?", "yes", *"xyz"] for n in range(40))])
-    env = PythonTool(str(tmp_path))
+    env = PythonTool(str(tmp_path), Limits(sandbox=SANDBOX))
     assert env.reference(*env.tasks("train")).observations[1].text == "1200.0"
     letters = []
     for task in env.tasks("test"):
         answer = {"aime24": 25, "dapo": 70}.get(task.type) or task.text.partition(". yes")[0][-1]
         assert play(env, task, [f"<answer>{answer}</answer>"])[1].won and not env.reference(task)
         letters.append(answer)
-    assert set(letters) == {25, 70, *"ABCD"} and PythonTool(str(tmp_path)).tasks("test")[-1] == task
+    assert (
+        set(letters) == {25, 70, *"ABCD"}
+        and PythonTool(str(tmp_path), Limits(sandbox=SANDBOX)).tasks("test")[-1] == task
+    )
 
 
 def test_the_real_problems(real_questions):
-    env = PythonTool(str(real_questions / "math"))
+    env = PythonTool(str(real_questions / "math"), Limits(sandbox=SANDBOX))
     assert Counter(t.type for t in env.tasks("test")) == {"gsm8k": 1319, "aime24": 30, "aime25": 30}
     assert len(env.tasks("train")) == 7473

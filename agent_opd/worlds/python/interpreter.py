@@ -1,26 +1,26 @@
-"""One episode's Python interpreter: a child process with limits. It is not a sandbox.
-
-The limits stop accidents. The code still runs as the user, with their files and their network,
-unless a sandbox command is put in front. docs/python.md has one.
-"""
+"""One episode's Python interpreter: a confined child process, with limits on time and memory."""
 
 import contextlib
+import inspect
+import io
 import json
 import math
 import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from typing import IO
 
 from agent_opd.worlds import InputError
-from agent_opd.worlds.python import worker
+from agent_opd.worlds.python import confinement, worker
 
 _SECONDS_TO_START = 30
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1"}
@@ -31,34 +31,31 @@ class Limits:
     seconds: float = 5.0  # per cell
     megabytes: int = 1024
     turns: int = 6  # per episode
-    sandbox: str = ""  # a command that is given the interpreter's own as further arguments
+    sandbox: str = ""  # in place of our confinement: a command to put in front, or "none"
 
     def command(self) -> list[str]:
-        try:
-            front = shlex.split(self.sandbox, posix=sys.platform != "win32")
-        except ValueError as error:
-            raise InputError(f"--sandbox cannot be read as a command: {error}.") from error
-        if front and not (program := shutil.which(front[0])):
-            raise InputError(f"--sandbox: there is no program {front[0]}. Install it.")
-        front = [os.path.abspath(program), *front[1:]] if front and program else []
-        source = Path(worker.__file__).read_text(encoding="utf-8")
+        if not (self.sandbox or confinement.is_available()):
+            raise InputError(
+                "this system cannot confine the model's code, which takes Linux with Landlock. "
+                "Give --sandbox a command that does (see docs/python.md), or use --sandbox none "
+                "to let that code reach your files and network."
+            )
+        modules = [worker] if self.sandbox else [confinement, worker]
+        source = "\n".join(map(inspect.getsource, modules))
         cpu_seconds = math.ceil(self.seconds * self.turns) + 5  # ends a loop that outlives us
         limits = [str(cpu_seconds), str(self.megabytes << 20)]
-        return [*front, sys.executable, "-s", "-P", "-B", "-c", source, *limits]
+        return [*self._front(), sys.executable, "-s", "-P", "-B", "-c", source, *limits]
 
-
-@contextlib.contextmanager
-def _deaf_children() -> Iterator[None]:
-    """A scheduler sends SIGTERM to every process of a job. A child that died of it would cost the
-    agent an episode, so it is born with the signal blocked, and ends when we close it."""
-    if sys.platform == "win32":
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    def _front(self) -> list[str]:
+        if self.sandbox in ("", "none"):
+            return []
+        try:
+            name, *arguments = shlex.split(self.sandbox, posix=sys.platform != "win32")
+        except ValueError as error:
+            raise InputError(f"--sandbox cannot be read as a command: {error}.") from error
+        if not (program := shutil.which(name)):
+            raise InputError(f"--sandbox: there is no program {name}. Install it.")
+        return [os.path.abspath(program), *arguments]
 
 
 class Interpreter:
@@ -82,26 +79,17 @@ class Interpreter:
         if self._process is None:
             return
         self._kill()
-        with contextlib.suppress(OSError), self._process:  # closes the pipes, and waits
-            pass
+        with contextlib.suppress(OSError), self._process:  # which waits for its end
+            self._channel.close()
         self._process = None
         self._folder.cleanup()
 
     def _start(self) -> None:
         command = self._limits.command()
         self._folder = tempfile.TemporaryDirectory(prefix="opd-", ignore_cleanup_errors=True)
-        needed = {name: os.environ[name] for name in ["SYSTEMROOT"] if name in os.environ}
-        with tempfile.TemporaryFile() as errors, _deaf_children():
+        with tempfile.TemporaryFile() as errors:
             try:
-                self._process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=errors,
-                    cwd=self._folder.name,
-                    env=_ENVIRONMENT | needed,
-                    start_new_session=True,
-                )
+                self._spawn(command, errors)
             except OSError as error:
                 self._folder.cleanup()
                 cure = "Check --sandbox, or lower --rollout-batch."
@@ -113,9 +101,27 @@ class Interpreter:
                 cure = "Check --sandbox and --tool-megabytes."
                 raise InputError(f"the interpreter did not start ({said}). {cure}")
 
+    def _spawn(self, command: list[str], errors: IO[bytes]) -> None:
+        needed = {name: os.environ[name] for name in ["SYSTEMROOT"] if name in os.environ}
+        options = {"cwd": self._folder.name, "env": _ENVIRONMENT | needed, "stderr": errors}
+        start: Callable = partial(subprocess.Popen, command, start_new_session=True, **options)
+        if sys.platform == "win32":  # where a socket cannot be standard input
+            self._process = start(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._channel = io.BufferedRWPair(self._process.stdout, self._process.stdin)
+            return
+        ours, theirs = socket.socketpair()  # two pipes each would exceed macOS's 256 open files
+        # A scheduler sends SIGTERM to every process of a job. A child that died of it would cost
+        # the agent an episode, so it is born with the signal blocked, and ends when we close it.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+        try:
+            with ours, theirs:
+                self._process = start(stdin=theirs, stdout=theirs)
+                self._channel: io.BufferedRWPair = ours.makefile("rwb")  # keeps our end open
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
     def _exchange(self, code: str | None, seconds: float) -> tuple[str | None, bool]:
         """The child's next line, if it sends a proper one in time, and whether time ran out."""
-        assert self._process and self._process.stdin and self._process.stdout
         timed_out = threading.Event()
 
         def stop() -> None:
@@ -126,9 +132,9 @@ class Interpreter:
         timer.start()
         try:
             if code is not None:
-                self._process.stdin.write(json.dumps(code).encode() + b"\n")
-                self._process.stdin.flush()
-            output = json.loads(self._process.stdout.readline(20 * worker.MAX_OUTPUT))
+                self._channel.write(json.dumps(code).encode() + b"\n")
+                self._channel.flush()
+            output = json.loads(self._channel.readline(20 * worker.MAX_OUTPUT))
             output = output.encode(errors="replace").decode()
         except (OSError, ValueError, AttributeError):
             output = None

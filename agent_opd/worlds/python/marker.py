@@ -15,7 +15,8 @@ from agent_opd.worlds.python.interpreter import Interpreter, Limits
 MAX_CHARACTERS = 500
 _SECONDS = 5.0  # far more than a sound answer takes, so that a busy machine marks alike
 _MARKS_PER_PROCESS = 100  # it has a limit on its processor time in all
-# Only the LaTeX grammar reads an answer. The library's other reader hands text to eval().
+# Only the LaTeX grammar reads an answer, so the child needs no confinement. The library's other
+# reader hands text to eval().
 _SET_UP = """
 import sys
 sys.path[:] = {path!r}
@@ -35,7 +36,7 @@ equal("1", "1")
 
 class _Marker:
     def __init__(self) -> None:
-        self._child = Interpreter(Limits(_SECONDS, turns=_MARKS_PER_PROCESS))
+        self._child = Interpreter(Limits(_SECONDS, turns=_MARKS_PER_PROCESS, sandbox="none"))
         self._lock, self._marks_left = threading.Lock(), 0
         atexit.register(self._child.close)
 

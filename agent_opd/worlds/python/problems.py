@@ -9,7 +9,7 @@ from pathlib import Path
 from agent_opd.worlds import InputError, hub, user_path
 from agent_opd.worlds.python.rules import as_number, is_correct
 from agent_opd.worlds.split_files import Table, held_out, log, name_unread, tables_in
-from agent_opd.worlds.tables import Row, _holds, read_rows
+from agent_opd.worlds.tables import Row, holds, read_rows
 
 _OFFICIAL = "openai/gsm8k", [f"main/{split}-00000-of-00001.parquet" for split in ("train", "test")]
 OPENINGS = {"*": "Multiply {a} by {b}", "+": "Add {a} and {b}", "**2+": "Square {a} and add {b}"}
@@ -48,7 +48,7 @@ def load(data: str, folder_name: str = "") -> dict[str, list[Problem]]:
         tables = [
             table
             for table in tables_in(user_path(data), folder_name)
-            if table.split or not table.name.parent.name or _holds(table.path, *_QUESTION)
+            if table.split or not table.name.parent.name or holds(table.path, *_QUESTION)
         ]
         name_unread(user_path(data), {table.path for table in tables})
     splits: dict[str, list[Problem]] = {}

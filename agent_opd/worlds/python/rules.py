@@ -51,16 +51,22 @@ def is_correct(prediction: str, answer: str) -> bool:
     All else is left to math-verify."""
     prediction, answer = _undress(prediction), _undress(answer)
     if gold := re.fullmatch(r"\(?([A-D])\)?", _unwrap(answer)):
-        letter = re.fullmatch(r"\(?([A-Da-d])(?:[.):](\s.*)?)?", _unwrap(prediction), re.DOTALL)
-        if not letter or _ANOTHER_CHOICE.search(letter[2] or ""):
-            return False
-        return letter[1].upper() == gold[1]
+        return _choice(prediction) == gold[1]
     if (number := as_number(answer)) is not None:
         if _NOT_ONE_NUMBER.search(prediction):
             return False
         if (predicted := as_number(prediction := _UNIT.sub("", prediction))) is not None:
             return predicted == number
     return bool(prediction) and (prediction == answer or marker.equal(prediction, answer))
+
+
+def _choice(text: str) -> str | None:
+    """Its letter, if it names one choice. The option's text may follow, as contests print it."""
+    text = re.sub(r"\\(?:[ ,;:!]|q?quad)|~", " ", text)  # LaTeX's spaces
+    text = re.sub(r"\\(?:text(?:bf|rm|it)?|math(?:bf|rm))\s*\{|[{}]", "", text).strip()
+    text = re.sub(r"^\([A-D]\)(?=\S)", r"\g<0> ", text)
+    letter = re.fullmatch(r"\(?([A-Da-d])(?:[.):](\s.*)?)?", text, re.DOTALL)
+    return letter[1].upper() if letter and not _ANOTHER_CHOICE.search(letter[2] or "") else None
 
 
 def as_number(text: str) -> Fraction | None:
