@@ -1,5 +1,7 @@
 """What a --data folder's files become: their splits, their answers, and what is said of them."""
 
+import shutil
+
 import pytest
 
 import grpo
@@ -7,7 +9,7 @@ from agent_opd.env_loading import make_env
 from agent_opd.worlds import InputError
 from agent_opd.worlds.python import problems
 from agent_opd.worlds.searchqa import collection
-from envs import PythonTool, SearchQA
+from envs import SearchQA
 from tests.helpers import ROOT, play, small, train, write_rows
 
 FOLDERS = ROOT / "tests" / "faults" / "data"
@@ -70,10 +72,11 @@ def test_a_list_in_a_cell_is_several_answers(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["cp1250", "macroman", "mixed-enc"])
-def test_a_file_that_is_not_unicode_is_named(name, capsys):
-    make_env(small(env="searchqa", data=str(FOLDERS / name)))
-    assert "test.csv is not Unicode" in (said := capsys.readouterr().out)
-    assert "save it as UTF-8" in said
+def test_a_file_that_is_not_unicode_is_refused(name, tmp_path):
+    shutil.copy(FOLDERS / name / "test.csv", tmp_path / "questions.csv")  # no split in its name
+    for folder in (FOLDERS / name, tmp_path):
+        with pytest.raises(InputError, match=r"\.csv, line \d: it is not UTF-8; save it as UTF-8"):
+            SearchQA(str(folder))
 
 
 @pytest.mark.parametrize("name", ["tsv-commas", "one-col-corpus"])
@@ -84,15 +87,15 @@ def test_corpora(name):
 
 
 @pytest.mark.parametrize(
-    "cls, name, answer, wins",
+    "env, name, answer, wins",
     [
-        (SearchQA, "blank-alias", "", 0),
-        (SearchQA, "blank-alias", "A", 1),
-        (PythonTool, "small-float", "0.00005", 1),
+        ("searchqa", "blank-alias", "", 0),
+        ("searchqa", "blank-alias", "A", 1),
+        ("python", "small-float", "0.00005", 1),
     ],
 )
-def test_answers(cls, name, answer, wins):
-    env = cls(str(FOLDERS / name))
+def test_answers(env, name, answer, wins):
+    env = make_env(small(env=env, data=str(FOLDERS / name)))
     ends = [play(env, task, [f"<answer>{answer}</answer>"])[1] for task in env.tasks("test")]
     assert sum(end.won for end in ends) == wins
 

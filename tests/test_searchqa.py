@@ -5,15 +5,16 @@ import socket
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from agent_opd.experiment import evaluation_subset
+from agent_opd.tasks import evaluation_subset
 from agent_opd.worlds import InputError
 from agent_opd.worlds.searchqa import retrievers
 from agent_opd.worlds.searchqa.questions import Passage
-from agent_opd.worlds.searchqa.retrievers import Embedded, Remote
+from agent_opd.worlds.searchqa.retrievers import Embedded, Remote, without_secrets
 from agent_opd.worlds.searchqa.rules import exact_match, information, mentions
 from envs import SearchQA
 from tests.helpers import play, write_rows
@@ -246,6 +247,8 @@ def server():
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             httpd.requests.append((self.path, request))
+            httpd.login = self.headers["Authorization"]
+            httpd.meanwhile()
             fault = httpd.faults.pop(0) if httpd.faults else None
             if fault == "hang":
                 httpd.closing.wait()
@@ -271,6 +274,7 @@ def server():
 
     httpd = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     httpd.dialect, httpd.faults, httpd.requests, httpd.closing = "SDAR", [], [], threading.Event()
+    httpd.meanwhile = lambda: None
     httpd.url, httpd.handle_error = f"http://127.0.0.1:{httpd.server_port}", lambda *_: None
     threading.Thread(target=httpd.serve_forever, args=[0.01]).start()
     yield httpd
@@ -330,3 +334,44 @@ def test_a_dead_or_malformed_address_fails_at_the_start():
     for url in ("no-scheme", "file:///retrieve", "http://", "http://[", "http://:port"):
         with pytest.raises(InputError, match="must look like"):
             Remote(url)
+
+
+@pytest.mark.parametrize(
+    "url, shown",
+    [
+        ("", ""),
+        ("http://host:8000/retrieve", "http://host:8000/retrieve"),
+        ("https://me:se@cret@[::1]:8/r?key=se@cret#secret", "https://[::1]:8/r"),
+        ("https://secret@host", "https://host"),
+        ("http://me:se/cret@host/r", "(not a URL)"),
+        ("http://me:12/34@host/r", "(not a URL)"),
+        ("me:secret@host/r", "(not a URL)"),
+    ],
+)
+def test_a_url_without_its_secrets(url, shown):
+    assert without_secrets(url) == shown
+
+
+def test_secrets_are_sent_and_never_printed(server):
+    remote = Remote(server.url.replace("//", "//me:s%40secret@") + "/find?key=secret")
+    assert (server.login, server.requests[-1][0]) == ("Basic bWU6c0BzZWNyZXQ=", "/find?key=secret")
+    server.faults = [401]
+    for fail in (lambda: remote.search("q"), lambda: Remote(f"{server.url}/r?key=secret\x01")):
+        with pytest.raises(InputError, match="--retriever") as refusal:
+            fail()
+        assert "secret" not in str(refusal.value)
+
+
+def test_a_server_gets_one_request_at_a_time(server):
+    remotes, pair, met = [Remote(server.url), Remote(server.url)], threading.Barrier(2), []
+
+    def wait_for_another():
+        try:
+            met.append(pair.wait(0.5))
+        except threading.BrokenBarrierError:
+            met.append("nobody")
+
+    server.meanwhile = wait_for_another
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda remote: remote.search("q"), remotes * 2))
+    assert met == ["nobody"] * 4

@@ -35,9 +35,9 @@ def read(path):
         ("a.tsv", 'Question\tanswer\n"Où,\nou quand?"\t1\nb; c\t2'),
     ],
 )
-def test_ordinary_forms(tmp_path, name, text, encoding, newline, caplog):
+def test_ordinary_forms(tmp_path, name, text, encoding, newline):
     (tmp_path / name).write_text(text, encoding, newline=newline)
-    assert read(tmp_path / name) == [tuple(row.values()) for row in ROWS] and not caplog.text
+    assert read(tmp_path / name) == [tuple(row.values()) for row in ROWS]
 
 
 @pytest.mark.parametrize(
@@ -54,9 +54,10 @@ def test_ordinary_forms(tmp_path, name, text, encoding, newline, caplog):
         ("a.csv", f'{CSV}"d,3'.encode(), "line 5: it is not CSV"),
         ("a.jsonl", b"\n", "no rows"),
         ("a.csv", b"", "no rows"),
+        ("a.csv", CSV.encode("cp1252"), "line 2: it is not UTF-8; save it as UTF-8"),
         ("a.parquet", b"cut short", "pyarrow|not parquet"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_faults(tmp_path, name, content, named):
     (tmp_path / name).write_bytes(content)
@@ -64,10 +65,18 @@ def test_faults(tmp_path, name, content, named):
         read(tmp_path / name)
 
 
-def test_excels_encoding_and_the_size_limit(tmp_path, monkeypatch, caplog):
-    (tmp_path / "a.csv").write_text(CSV, "cp1252")
-    assert read(tmp_path / "a.csv")[0][0].startswith("Où")
-    assert "a.csv is not Unicode" in caplog.text
+@pytest.mark.parametrize("second", ["answer", " Answer"])
+def test_a_repeated_heading_is_refused_where_it_matters(tmp_path, second):
+    path = tmp_path / "a.csv"
+    path.write_text(f"question,note,answer,note,{second},,\nWho?,x,Austen,y,Austen,,\n")
+    assert read(path) == [("Who?", "Austen")]
+    path.write_text(f"question,answer,{second}\nWho?,Jane Austen,Austen\n")
+    with pytest.raises(InputError, match='line 2: the heading "answer" stands over different'):
+        read(path)
+
+
+def test_the_size_limit(tmp_path, monkeypatch):
+    (tmp_path / "a.csv").write_text(CSV, "utf-8")
     monkeypatch.setattr(tables, "MAX_FILE_BYTES", 10)
     with pytest.raises(InputError, match="over the limit"):
         read(tmp_path / "a.csv")

@@ -48,14 +48,9 @@ class Table:
         return [word for word in words if not split_of(Path(word))]
 
 
-def data_files(folder: Path) -> list[Path]:
-    """The folder's tables, and its subfolders' down to the depth at which there are both training
-    and held-out ones. What lies deeper is some other data."""
-    return [table.path for table in tables_in(folder)]
-
-
 def tables_in(folder: Path, folder_name: str = "") -> list[Table]:
-    """`folder_name` stands in for the folder's own, which is part of some tasks' ids."""
+    """Its own, and its subfolders' down to the depth with both training and held-out ones: what
+    lies deeper is other data. `folder_name` stands in for its own, which is part of some ids."""
     if not folder.is_dir():
         raise InputError(f"--data: {folder} is not a folder. Name the folder that holds the files.")
     names = [name for name in _files_in(folder) if name.suffix.lower() in _SUFFIXES]

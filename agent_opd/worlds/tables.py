@@ -5,23 +5,12 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from bs4.dammit import UnicodeDammit
-
-from agent_opd.worlds import InputError, split_files
-from agent_opd.worlds.split_files import (  # noqa: F401 (users import them from here)
-    Item,
-    data_files,
-    data_set_of,
-    held_out,
-    is_corpus,
-    split_of,
-)
+from agent_opd.worlds import InputError
 
 MAX_FILE_BYTES = 1_000_000_000
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
@@ -43,7 +32,12 @@ class Row:
             value = self.fields
             for name in path.split("."):
                 keys = value if isinstance(value, dict) else {}
-                value = next((keys[key] for key in keys if fold(key) == name), None)
+                value, *others = [keys[key] for key in keys if _fold(key) == name] or [None]
+                if self.separator and any(other != value for other in others):
+                    raise InputError(
+                        f'{self.where}: the heading "{name}" stands over different cells. Keep one '
+                        'such column. Several answers go in one cell, as in ["a", "b"].'
+                    )
             if value not in (None, "", []):
                 return value
         return None
@@ -73,7 +67,7 @@ class Row:
 
 
 @lru_cache(maxsize=1024)  # every row asks for the same few names
-def fold(name: str) -> str:
+def _fold(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
@@ -99,11 +93,15 @@ def read_rows(path: Path) -> Iterator[Row]:
         raise InputError(f"{path} has no rows. Fill it or remove it.")
 
 
-def _holds(path: Path, *fields: str) -> bool:
+def holds(path: Path, *fields: str) -> bool:
     """Whether the file is a table whose first row has one of these fields."""
-    with suppress(InputError):
-        return next(read_rows(path)).get(*fields) is not None
-    return False
+    try:
+        first = next(read_rows(path))
+    except InputError as error:
+        if isinstance(error.__cause__, UnicodeError) and path.suffix.lower() in (".csv", ".tsv"):
+            raise  # it may well be one
+        return False
+    return first.get(*fields) is not None
 
 
 def _json_rows(path: Path) -> Iterator[Row]:
@@ -136,12 +134,8 @@ def _json_values(path: Path, text: str, line: int) -> Iterator[Row]:
 
 
 def _csv_rows(path: Path) -> Iterator[Row]:
-    decoded = UnicodeDammit(path.read_bytes() or b"\n", user_encodings=["utf-8", "cp1252"])
-    if "utf" not in str(decoded.original_encoding) or decoded.contains_replacement_characters:
-        split_files.log.warning(
-            f"Warning: {path} is not Unicode and may be misread: save it as UTF-8."
-        )
-    lines = io.StringIO(decoded.unicode_markup, newline=None).readlines()
+    raw = path.read_bytes()
+    lines = io.StringIO(raw.decode(json.detect_encoding(raw)) or "\n", newline=None).readlines()
     # A title may stand above the headings.
     first = max(lines[:20], key=lambda x: (bool(_HEADING.search(x)), bool(re.search("[\t;|,]", x))))
     sniffer, above = csv.Sniffer(), lines.index(first)
@@ -153,9 +147,11 @@ def _csv_rows(path: Path) -> Iterator[Row]:
             lines = [_QUOTED.sub(lambda x: '"' + x[0].replace('"', '""') + '"', y) for y in lines]
         reader = csv.reader(lines[above:], delimiter=separator, skipinitialspace=True, strict=True)
         header = next(reader)
+        # White space, which Row.get() ignores, keeps a repeated heading's columns apart.
+        names = [name + "\n" * header[:n].count(name) for n, name in enumerate(header)]
         line += reader.line_num
         for cells in reader:
-            row = Row(f"{path}, line {line}", dict(zip(header, cells, strict=False)), separator)
+            row = Row(f"{path}, line {line}", dict(zip(names, cells, strict=False)), separator)
             line = above + reader.line_num + 1
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise row.error(f"it has {len(cells)} cells under {len(header)} headings")

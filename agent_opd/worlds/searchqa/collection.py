@@ -10,8 +10,8 @@ from agent_opd.worlds.searchqa.questions import (
     Passage,
     Question,
     own_passages,
+    parse_question,
     question_tables,
-    read_questions,
 )
 from agent_opd.worlds.searchqa.retrievers import Embedded, Remote
 from agent_opd.worlds.searchqa.rules import mentions, normalise
@@ -24,6 +24,7 @@ from agent_opd.worlds.split_files import (
     name_unread,
     tables_in,
 )
+from agent_opd.worlds.tables import read_rows
 
 _OFFICIAL = "PeterJinGo/nq_hotpotqa_train", ["train.parquet", "test.parquet"]
 
@@ -60,8 +61,8 @@ def load(
     splits, carried = dict[str, list[Question]](), dict[Passage, None]()
     for split, table in [(name, each) for name in by_split for each in by_split[name]]:
         questions = []
-        for question, row in read_questions(table.path, table.data_set):
-            questions.append(question)
+        for row in read_rows(table.path):
+            questions.append(parse_question(row, table.data_set))
             if remote or corpora:
                 continue
             if not (own := list(own_passages(row))):

@@ -19,15 +19,10 @@ ADJECTIVES = _names("Ash Frost Iron Moon Salt Storm", "born bound less lit worn"
 NOUNS = _names("Bell Crow Fox Mill Rook Well", "field gate house path wood")
 
 
+@cache
 def generate() -> tuple[dict[str, list[Question]], list[Passage]]:
     """900 writers with a novel each. A writer's three questions share a split, so a held-out
     answer cannot be remembered from training: it has to be looked up."""
-    splits, corpus = _generate()
-    return {split: list(questions) for split, questions in splits.items()}, list(corpus)
-
-
-@cache
-def _generate() -> tuple[dict[str, list[Question]], list[Passage]]:
     rng = random.Random(0)
     writers = [" ".join(pair) for pair in itertools.product(FIRST_NAMES, LAST_NAMES)]
     novels = [" ".join(pair) for pair in itertools.product(ADJECTIVES, NOUNS)]

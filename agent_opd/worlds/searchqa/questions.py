@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from agent_opd.worlds import InputError
-from agent_opd.worlds.split_files import Table, data_set_of, is_corpus
-from agent_opd.worlds.tables import Row, _holds, read_rows
+from agent_opd.worlds.split_files import Table, is_corpus
+from agent_opd.worlds.tables import Row, holds
 
 _QUESTION = ("question", "env_kwargs.question")
 _ANSWERS = ("golden_answers", "env_kwargs.ground_truth.target", "reward_model.ground_truth.target")
@@ -41,19 +40,13 @@ class Question:
         return f"{self.source}/{digest[:16]}"
 
 
-def question_files(paths: list[Path]) -> dict[str, list[Path]]:
-    """By split, going by the files' names alone."""
-    found = question_tables([Table(path, Path(path.name), data_set_of(path)) for path in paths])
-    return {split: [table.path for table in tables] for split, tables in found.items()}
-
-
 def question_tables(tables: list[Table]) -> dict[str, list[Table]]:
     """By split. Questions whose place names none are a test. A data set without test questions is
     tested on its dev ones, as in the papers."""
     tested = [table.family for table in tables if table.split == "test"]
     found: dict[str, list[Table]] = {}
     for table in (table for table in tables if not is_corpus(table.path)):
-        if table.split or _holds(table.path, *_QUESTION):
+        if table.split or holds(table.path, *_QUESTION):
             stands_in = table.split == "validation" and table.family not in tested
             found.setdefault("test" if stands_in else table.split or "test", []).append(table)
     if not found:
@@ -100,11 +93,6 @@ def _pairs(row: Row, name: str, *second: str) -> list[tuple[str, object]]:
         return [(row.as_text(title, name), x) for title, x in value]
     except (TypeError, ValueError):
         raise row.error(f'its "{name}" does not pair each title with its {second[0]}') from None
-
-
-def read_questions(path: Path, data_set: str = "") -> Iterator[tuple[Question, Row]]:
-    data_set = data_set or data_set_of(path)
-    return ((parse_question(row, data_set), row) for row in read_rows(path))
 
 
 def parse_passage(row: Row) -> Passage:

@@ -1,13 +1,17 @@
 """Two ways to find passages: BM25 in this process, or a Search-R1 or SDAR server."""
 
+import base64
 import hashlib
 import http.client
 import json
 import re
+import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
+
+from filelock import FileLock
 
 from agent_opd.worlds import InputError
 from agent_opd.worlds.bm25 import Index
@@ -61,20 +65,43 @@ def _terms(text: str) -> list[str]:
     return re.findall(r"\w+", text.lower())
 
 
+def without_secrets(url: str) -> str:
+    """For whatever is printed or stored: without user, password and query."""
+    if not (address := _address(url)):
+        return url and "(not a URL)"  # nobody can tell which part is secret
+    return f"{address.scheme}://{address.netloc.rpartition('@')[2]}{address.path}"
+
+
+def _address(url: str) -> SplitResult | None:
+    try:
+        address = urlsplit(url)
+        usable = address.scheme in ("http", "https") and address.hostname and address.port != 0
+    except ValueError:
+        return None
+    plain = url.isprintable() and " " not in url and "@" not in address.path  # as from me:1/2@host
+    return address if usable and plain else None
+
+
 class Remote:
     """A failure is raised, never shown to the agent: it would learn from error messages."""
 
     digest = ""  # a server's corpus cannot be checked
 
     def __init__(self, url: str, timeout: float = 60, waits: Sequence[float] = _WAITS) -> None:
-        self._url, self._timeout, self._waits = url, timeout, waits
-        try:
-            self._address = urlsplit(url)
-            usable = self._address.hostname and self._address.port != 0
-        except ValueError:
-            usable = False
-        if not usable or self._address.scheme not in ("http", "https") or " " in url:
-            raise InputError(f"--retriever must look like http://HOST:PORT/retrieve, not {url!r}.")
+        if not (address := _address(url)):
+            raise InputError(
+                "--retriever must look like http://HOST:PORT/retrieve, with any USER:PASSWORD@ "
+                "percent-encoded."
+            )
+        self._url, self._address = without_secrets(url), address
+        self._timeout, self._waits = timeout, waits
+        self._headers = {"Content-Type": "application/json"}
+        if address.username is not None:
+            login = unquote_to_bytes(f"{address.username}:{address.password or ''}")
+            self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        # Search-R1's server has no lock around its GPU index. Ours holds across a user's processes.
+        name = hashlib.sha256(repr((Path.home(), address.hostname, address.port)).encode())
+        self._lock = Path(tempfile.gettempdir(), f"opd-retriever-{name.hexdigest()[:16]}.lock")
         if not self._search("history of the world", waits=()):
             raise self._failure("it found nothing for a test query, so its index may be empty")
 
@@ -87,7 +114,8 @@ class Remote:
         for wait in (0, *waits):
             time.sleep(wait)
             try:
-                status, body = self._post(json.dumps(request).encode())
+                with FileLock(self._lock):
+                    status, body = self._post(json.dumps(request).encode())
             except (OSError, UnicodeError, http.client.HTTPException) as error:
                 reason = str(error) or type(error).__name__
                 continue
@@ -107,7 +135,7 @@ class Remote:
         path = address.path if address.path.strip("/") else "/retrieve"
         path += f"?{address.query}" if address.query else ""
         try:
-            connection.request("POST", path, request, {"Content-Type": "application/json"})
+            connection.request("POST", path, request, self._headers)
             with connection.getresponse() as response:
                 body = b""
                 while chunk := response.read1(1 << 20):
@@ -136,5 +164,5 @@ class Remote:
     def _failure(self, reason: str) -> InputError:
         return InputError(
             f"--retriever {self._url} failed: {reason}. Check the address and the server. A run "
-            "that had begun continues with --resume."
+            "that had begun continues with --resume, and needs a password or query given again."
         )

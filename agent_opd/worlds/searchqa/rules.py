@@ -1,4 +1,4 @@
-"""The protocol's rules for text: parsing a reply, showing passages, and exact match."""
+"""The protocol's rules for text: parsing a reply, showing passages, exact match and skills."""
 
 import json
 import re
@@ -8,6 +8,17 @@ from collections.abc import Iterable
 from agent_opd.worlds.searchqa.questions import Passage
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_SKILLS = (
+    "[Privileged skills]\n"
+    "Search before you answer, and answer only with what a passage has stated.\n"
+    "Give the shortest form of the answer, with no sentence around it."
+)
+_DIRECT = "One search is usually enough: ask the question as it stands, and read the best passage."
+_CHAINED = (
+    "The first passages often name only a go-between, such as a person or a work. That is not the "
+    "answer: search for it by name, and read on."
+)
+_SEVERAL_HOPS = ("hop", "hotpot", "2wiki", "musique", "bamboogle")
 
 
 def parse_reply(reply: str) -> tuple[str, bool]:
@@ -45,3 +56,8 @@ def mentions(text: str, phrases: Iterable[str]) -> bool:
     """One of the phrases occurs as whole words. One that normalises to nothing never does."""
     words = f" {normalise(text)} "
     return any(phrase and f" {phrase} " in words for phrase in map(normalise, phrases))
+
+
+def skill_text(data_set: str) -> str:
+    chained = data_set != "one_hop" and any(word in data_set for word in _SEVERAL_HOPS)
+    return f"{_SKILLS}\n{_CHAINED if chained else _DIRECT}"
