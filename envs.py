@@ -1,34 +1,27 @@
 """The text interface between an agent and a world, and the four built-in worlds behind it."""
 
 import copy
-import random
 import re
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from agent_opd.footprints import (
-    python_footprints,
-    search_footprints,
-    webshop_footprints,
-    word_footprints,
-)
-from agent_opd.matchers import match_history, match_search, match_webshop
 from agent_opd.worlds import InputError, user_path
 from agent_opd.worlds.alfworld import download, games, generator, official, player, solver
 from agent_opd.worlds.alfworld import skills as alfworld_skills
 from agent_opd.worlds.alfworld.twin import Twin
-from agent_opd.worlds.python import problems
+from agent_opd.worlds.python import confinement, problems
 from agent_opd.worlds.python import rules as python_rules
 from agent_opd.worlds.python.interpreter import Interpreter, Limits
 from agent_opd.worlds.searchqa import collection
 from agent_opd.worlds.searchqa import rules as search_rules
-from agent_opd.worlds.searchqa import skills as search_skills
 from agent_opd.worlds.webshop import shop
 from agent_opd.worlds.webshop import skills as webshop_skills
 
 T = TypeVar("T")
+_PAPERS = {"data": "official", "exact_actions": False}  # defaults of all four environments
 BUILT_IN = {  # by the name that --env takes; a new one may lie in a folder of worlds/
     "alfworld": "envs:AlfWorld",
     "webshop": "envs:WebShop",
@@ -75,16 +68,20 @@ class Env:
     role = "You solve a task by acting through text, one action per turn."
     instruction = "Reason inside <think></think>, then write one action inside <action></action>."
     threads = 1  # how many episodes may reset or step at once; raise it if they wait on something
+    exact_actions = True  # set from --exact-actions; the papers' environments go without
     _tail = 30  # how much of a reply without action tags is played
 
     # What the methods know of this world, as static methods. docs/your-environment.md has examples.
-    footprints: ClassVar[Callable | None] = staticmethod(word_footprints)  # for GraphOPD
-    match_state: ClassVar[Callable | None] = staticmethod(match_history)  # for SMRC-SD
+    # In place of None, `env_loading.env_member` gives a built-in parent's rule or a generic one.
+    footprints: ClassVar[Callable | None] = None  # for GraphOPD
+    match_state: ClassVar[Callable | None] = None  # for SMRC-SD
     scripted_player: ClassVar[Callable | None] = None  # for `lab warmstart`
 
     # A setting's name gives its default here. Under "paper" stand values that a preset may replace,
     # and under "laptop", "gpu" and "generated" those for that preset or for generated tasks.
-    default_settings: ClassVar[dict[str, Any]] = {"paper": {"data": "generated", "max_turns": 15}}
+    default_settings: ClassVar[dict[str, Any]] = {
+        "paper": {"data": "generated", "max_turns": 15, "exact_actions": True}
+    }
 
     @classmethod
     def from_settings(cls, settings: Any, folder_name: str = "") -> "Env":
@@ -112,11 +109,8 @@ class Env:
         """The reference path, with what is seen along it."""
         if not (path := self.reference_path(task)):
             return None
-        world = copy.copy(self)
-        try:
+        with closing(copy.copy(self)) as world:
             return Reference(path, [world.reset(task), *map(world.step, path)])
-        finally:
-            world.close()
 
     def skills(self, task: Task) -> str:
         """Advice for the task's type, under a line that marks it as privileged. For teachers."""
@@ -142,11 +136,12 @@ class Env:
         `prefill` is what the chat template wrote before the reply. With thinking off, Qwen3's
         holds an empty think block, and the reply then needs none of its own.
         """
-        block = re.search(r"<action>(.*?)</action>", reply.lower(), re.DOTALL)
-        has_thought = all(tag in prefill + reply for tag in ("<think>", "</think>"))
-        has_chinese = re.search("[\u4e00-\u9fff]", reply)  # the papers penalise it too
-        action = block[1] if block else reply.lower()[-self._tail :]
-        return action.strip(), bool(block) and has_thought and not has_chinese
+        block = re.search(r"<action>(.*?)</action>", reply, re.DOTALL | re.IGNORECASE)
+        action = (block[1] if block else reply[-self._tail :]).strip()
+        valid = bool(block) and all(tag in prefill + reply for tag in ("<think>", "</think>"))
+        if self.exact_actions:
+            return action, valid
+        return action.lower(), valid and not re.search("[\u4e00-\u9fff]", reply)  # Chinese
 
 
 def _split(splits: dict[str, T], name: str) -> T:
@@ -161,16 +156,12 @@ class AlfWorld(Env):
     """Household tasks. `data` is "generated", "official" or a folder that holds json_2.1.1."""
 
     role = "You do a household task by acting through text, one action per turn."
-    footprints = match_state = None  # they stand in the scripts, as the papers' worked example
+    exact_actions = False
     scripted_player = staticmethod(player.decide)
     default_settings = {
-        "paper": {
-            "data": "official",
-            "max_turns": 50,
-            "engine": "official",
-            "eval_split": "valid_seen",
-        },
-        "gpu": {"max_turns": 30, "max_prompt_tokens": 1024, "stop_at_action": True},
+        "paper": _PAPERS | {"max_turns": 50, "engine": "official", "eval_split": "valid_seen"},
+        "gpu": {"max_turns": 30, "max_prompt_tokens": 1024, "stop_at_action": True}
+        | {"eval_tasks": 0},  # all 140 seen games, as published results do
         "generated": {"max_turns": 15},
     }
 
@@ -186,7 +177,7 @@ class AlfWorld(Env):
             official_data = data == "official"
             self._folder = download.official_folder() if official_data else user_path(data)
         self._games: dict[str, games.Game] = {}
-        self._engine: Twin | official.Official | None = None
+        self.engine: Twin | official.Official | None = None
 
     def tasks(self, split: str) -> list[Task]:
         folder = self._folder
@@ -198,19 +189,19 @@ class AlfWorld(Env):
     def reset(self, task: Task) -> Observation:
         self.close()
         game = self._games[task.id]
-        self._engine = official.Official(game, self._pool) if self._pool else Twin(game)
-        _welcome, room, _task = self._engine.text.split("\n\n", 2)
+        self.engine = official.Official(game, self._pool) if self._pool else Twin(game)
+        _welcome, room, _task = self.engine.text.split("\n\n", 2)
         return self._observe(room)
 
     def step(self, action: str) -> Observation:
-        assert self._engine, "step() needs a reset() first"
-        self._engine.step(action)
-        return self._observe(self._engine.text)
+        assert self.engine, "step() needs a reset() first"
+        self.engine.step(action)
+        return self._observe(self.engine.text)
 
     def close(self) -> None:
-        if self._engine:
-            self._engine.close()
-            self._engine = None
+        if self.engine:
+            self.engine.close()
+            self.engine = None
 
     def reference_path(self, task: Task) -> list[str] | None:
         return solver.reference_path(self._games[task.id])
@@ -223,9 +214,9 @@ class AlfWorld(Env):
         return alfworld_skills.skill_text(task.type)
 
     def _observe(self, text: str) -> Observation:
-        assert self._engine
-        admissible = tuple(action for action in self._engine.admissible if action != "help")
-        won = self._engine.won
+        assert self.engine
+        admissible = tuple(action for action in self.engine.admissible if action != "help")
+        won = self.engine.won
         return Observation(text, admissible, reward=10.0 if won else 0.0, won=won, done=won)
 
 
@@ -233,13 +224,12 @@ class WebShop(Env):
     """Find and buy what a request describes. `data` is "generated" or a folder of shop files."""
 
     role = "You shop online for a customer by acting through text, one action per turn."
-    _tail = 20
-    footprints, match_state = staticmethod(webshop_footprints), staticmethod(match_webshop)
+    exact_actions, _tail = False, 20
     default_settings = {
-        "paper": {"data": "official", "max_prompt_tokens": 4096, "minibatch_turns": 64},
+        "paper": _PAPERS | {"max_prompt_tokens": 4096, "minibatch_turns": 64},
         "laptop": {"tasks_per_update": 12, "updates": 10},
         "gpu": {"stop_at_action": True},
-        "generated": {"max_turns": 8},
+        "generated": {"max_turns": 8, "split_by": "product"},
     }
 
     @classmethod
@@ -247,10 +237,10 @@ class WebShop(Env):
         return cls(settings.data, settings.goals, settings.split_by)
 
     def __init__(
-        self, data: str = "generated", goals: str = "synthetic", split_by: str = "goal"
+        self, data: str = "generated", goals: str = "synthetic", split_by: str = ""
     ) -> None:
-        # Fixed seeds: prices, goals and splits are the same in every process and run.
-        self._shop, self._splits = shop.load(data, goals, split_by, random.Random(0))
+        split_by = split_by or ("product" if data == "generated" else "goal")
+        self._shop, self._splits = shop.load(data, goals, split_by)
         self._goals = {goal.id: goal for split in self._splits.values() for goal in split}
 
     def tasks(self, split: str) -> list[Task]:
@@ -291,7 +281,7 @@ def _tool_settings(**own: int) -> dict[str, Any]:
     paper |= {"tasks_per_update": 128, "eval_temperature": 0.0, "eval_tasks": 512}
     laptop = {"tasks_per_update": 16, "updates": 10}  # episodes are short, and quick to learn
     gpu = {"tasks_per_update": 16, "stop_at_action": True}
-    return {"paper": {"data": "official"} | paper | own, "laptop": laptop, "gpu": gpu}
+    return {"paper": _PAPERS | paper | own, "laptop": laptop, "gpu": gpu}
 
 
 class _ToolUse(Env):
@@ -311,7 +301,7 @@ class _ToolUse(Env):
         return "\n".join(lines)
 
     @staticmethod
-    def _read(action: str) -> tuple[str, str]:
+    def read_action(action: str) -> tuple[str, str]:
         """A parsed action's tag and content."""
         found = re.fullmatch(r"<(\w+)>(.*)</\1>", action, re.DOTALL)
         return (found[1], found[2]) if found else ("", "")
@@ -329,7 +319,6 @@ class SearchQA(_ToolUse):
         "Reason inside <think></think>. Then either search, as in <search>tallest tree</search>, "
         "or give a short answer, as in <answer>Lisbon</answer>."
     )
-    footprints, match_state = staticmethod(search_footprints), staticmethod(match_search)
     default_settings = _tool_settings(max_turns=4, history=4, warmup_updates=15)
 
     @classmethod
@@ -345,7 +334,7 @@ class SearchQA(_ToolUse):
     ) -> None:
         self._splits, self._retriever = collection.load(data, retriever, folder_name)
         self._questions = {each.id: each for split in self._splits.values() for each in split}
-        self._max_turns, self.threads = max_turns, 8 if retriever else 1
+        self._max_turns = max_turns
 
     def tasks(self, split: str) -> list[Task]:
         found, digest = _split(self._splits, split), self._retriever.digest
@@ -353,7 +342,7 @@ class SearchQA(_ToolUse):
 
     def step(self, action: str) -> Observation:
         self._turns += 1
-        tag, content = self._read(action)
+        tag, content = self.read_action(action)
         if tag == "answer":
             answers = self._questions[self._task.id].answers
             return self._answered(search_rules.exact_match(content, answers))
@@ -378,7 +367,7 @@ class SearchQA(_ToolUse):
         return replayed and Reference(replayed.actions, replayed.observations, target)
 
     def skills(self, task: Task) -> str:
-        return search_skills.skill_text(task.type)
+        return search_rules.skill_text(task.type)
 
 
 class PythonTool(_ToolUse):
@@ -390,13 +379,14 @@ class PythonTool(_ToolUse):
         "or give the final answer alone, as in <answer>512</answer>."
     )
     threads = 4
-    footprints = staticmethod(python_footprints)
     default_settings = _tool_settings(max_turns=6, history=6)
 
     @classmethod
     def from_settings(cls, settings: Any, folder_name: str = "") -> Env:
-        seconds, megabytes = settings.tool_seconds, settings.tool_megabytes
-        limits = Limits(seconds, megabytes, settings.max_turns, settings.sandbox)
+        # Our own model writes nothing but arithmetic, so it may play on any system.
+        unconfined = settings.plays_shipped_model and not confinement.is_available()
+        sandbox = settings.sandbox.strip() or ("none" if unconfined else "")
+        limits = Limits(settings.tool_seconds, settings.tool_megabytes, settings.max_turns, sandbox)
         return cls(settings.data, limits, folder_name)
 
     def __init__(
@@ -419,7 +409,7 @@ class PythonTool(_ToolUse):
         return super().reset(task)
 
     def step(self, action: str) -> Observation:
-        tag, content = self._read(action)
+        tag, content = self.read_action(action)
         if tag == "answer":
             answer = self._problems[self._task.id].answer
             if self._generated:  # math-verify would accept the calculation in place of its result

@@ -4,17 +4,12 @@ Each takes a winning path, the observations so far and the actions between them.
 the authors'; the others are ours.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from agent_opd.worlds.searchqa.rules import mentions
-
-if TYPE_CHECKING:
-    from envs import Observation, Reference
+from envs import Observation, Reference
 
 
 @dataclass
@@ -102,3 +97,6 @@ def match_history(reference: Reference, seen: list[Observation], actions: list[s
         if plain_text(reference.observations[k].text) == latest and on_offer(path[k], seen[-1]):
             return Match(k, [path[k]], f"done = {' -> '.join(path[:k]) or 'none'}")
     return Match()
+
+
+OTHER_ENVS = {"webshop": match_webshop, "searchqa": match_search}

@@ -9,13 +9,13 @@ import importlib
 import random
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from agent_opd.dice import Dice
 from agent_opd.worlds import InputError
 from envs import Env, Observation, Task
 
@@ -31,6 +31,7 @@ class Gym(Env):
     goal = "Earn as much reward as you can."
     actions: Sequence[str] = ()  # the names of discrete actions, in order, or a text game's moves
     game: Any = None  # the wrapped environment, during an episode
+    _earned = 0.0  # in this episode, before the latest step
 
     def __init__(self, data: str = "") -> None:
         self.data = data or self.data
@@ -50,6 +51,14 @@ class Gym(Env):
         game.close()  # only a game that was made tells reliably how it can render
         return make(self._id, **options | {"render_mode": "ansi"})
 
+    def draw(self, seed: int, puzzle: Callable[[int], Any]) -> Any:
+        """A `puzzle(some_seed)` that no other split can get, since its content decides on one."""
+        split = next(n for n, seeds in enumerate(_SEEDS.values()) if seed in seeds)
+        for drawn in map(puzzle, range(1000 * seed, 1000 * (seed + 1))):
+            if min(zlib.crc32(repr(drawn).encode()) % 8, 2) == split:  # most are for training
+                return drawn
+        raise InputError(f"{self._id} has too few different puzzles to hold some out. Add more.")
+
     def text(self, observation: Any, info: dict[str, Any]) -> str:
         if isinstance(observation, str):  # GEM's games show their board in the suffix
             return f"{observation.rstrip()}\n{info.get('suffix', '')}".rstrip()
@@ -61,8 +70,20 @@ class Gym(Env):
         return "\n" + picture.strip("\n")
 
     def won(self, reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> bool:
-        # GEM sets both flags when time is up or a question is answered, and gives partial credit.
-        return info.get("is_success", terminated and (reward >= 1 if truncated else reward > 0))
+        if "is_success" in info:
+            return info["is_success"]
+        if self._id.startswith("CliffWalking"):  # every step costs, and only the goal ends it
+            return terminated
+        if not terminated or reward <= 0:
+            return False
+        total = round(self._earned + reward, 6)
+        if self._earned > 0 and total > 1 and not self._is_gem:
+            raise InputError(
+                f"{self._id} pays points as it goes, so its rewards do not tell a win from a "
+                'defeat. Override won(), or put "is_success" in its info.'
+            )
+        # A win pays 1, at once or in parts. When time is up, GEM adds partial credit to the parts.
+        return reward >= 1 or (total >= 1 and not truncated)
 
     def tasks(self, split: str) -> list[Task]:
         if split not in _SEEDS:
@@ -71,8 +92,8 @@ class Gym(Env):
 
     def reset(self, task: Task) -> Observation:
         seed = int(task.id.removeprefix("seed-"))
-        self._dice = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
-        with self._own_dice():
+        self._dice, self._earned = Dice(seed), 0.0  # GEM's games use the global generators
+        with self._dice.in_use(self.threads):
             self.game = self.make(seed)
         space: Any = getattr(self.game, "action_space", None)  # GEM has none
         kinds = [cls.__name__ for cls in type(space).__mro__]  # by name: it needs no gymnasium
@@ -82,7 +103,7 @@ class Gym(Env):
         self._names = tuple(self.actions or map(str, self._moves))
         if self._moves and len(self._names) != len(self._moves):
             raise InputError(f"actions must name all {len(self._moves)} actions of {self._id}.")
-        with self._own_dice():
+        with self._dice.in_use(self.threads):
             observation, info = self.game.reset(seed=seed)
             self._now = self.text(observation, info)
         self._opening = observation.rstrip() if isinstance(observation, str) else ""
@@ -97,11 +118,12 @@ class Gym(Env):
             move = self._moves[self._names.index(action)]
         elif self._is_gem and not re.search(r"\\boxed|<answer>|```", action):
             move = f"\\boxed{{{action}}}"
-        with self._own_dice():
+        with self._dice.in_use(self.threads):
             observation, reward, terminated, truncated, info = self.game.step(move)
             self._now = self.text(observation, info)
         state |= {"terminated": bool(terminated), "truncated": bool(truncated)}
         won, done = bool(self.won(reward, terminated, truncated, info)), terminated or truncated
+        self._earned += float(reward)
         return Observation(self._now, self._names, float(reward), won, bool(done), state=state)
 
     def close(self) -> None:
@@ -117,24 +139,10 @@ class Gym(Env):
         return super().describe(task, history, now)
 
     def parse(self, reply: str, prefill: str = "") -> tuple[str, bool]:
-        """Free text keeps its capitals, which a game may check."""
+        """Free text keeps its capitals even without --exact-actions, as a game may check them."""
         action, valid = super().parse(reply, prefill)
         block = re.search(r"<action>(.*?)</action>", reply, re.DOTALL)
         return block[1].strip() if block and not self.actions else action, valid
-
-    @contextmanager
-    def _own_dice(self) -> Iterator[None]:
-        """GEM seeds and draws from the global generators, so each episode swaps in its own."""
-        self._swap_dice()
-        try:
-            yield
-        finally:
-            self._swap_dice()
-
-    def _swap_dice(self) -> None:
-        (python, numpy), self._dice = self._dice, (random.getstate(), np.random.get_state())
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _read(data: str) -> tuple[str, dict[str, Any]]:

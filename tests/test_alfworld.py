@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from agent_opd import experiment
-from agent_opd.experiment import evaluation_subset
 from agent_opd.settings import Settings, make_settings
+from agent_opd.tasks import evaluation_subset
 from agent_opd.worlds import InputError
 from agent_opd.worlds.alfworld import download
 from agent_opd.worlds.alfworld.games import read_split, room_of
@@ -265,3 +265,9 @@ def test_official_games_are_fetched_once_and_a_failed_fetch_leaves_nothing(serve
     server.body = buffer.getvalue()
     assert [len(AlfWorld("official").tasks("valid_seen")) for _ in range(2)] == [2, 2]
     assert server.requests == 3
+
+
+def test_the_gpu_preset_plays_every_seen_game(real_games):
+    settings = make_settings(Settings, "gpu")
+    games = AlfWorld(str(real_games)).tasks(settings.eval_split)
+    assert len(evaluation_subset(games, settings.eval_tasks)) == 140

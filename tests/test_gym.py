@@ -11,7 +11,7 @@ import pytest
 
 import grpo
 from agent_opd import experiment
-from agent_opd.env_loading import Checked
+from agent_opd.checked import Checked
 from agent_opd.worlds import InputError
 from recipes.gym import Gym, _show
 from tests.helpers import FLAGS, ROOT, read_log
@@ -89,7 +89,7 @@ def test_gem_gets_its_markup_once_and_with_capitals(dice, written, sent):
 @pytest.mark.parametrize(
     ("reward", "terminated", "truncated", "info", "won"),
     [
-        (0.2, True, False, {}, True),  # the last of a game's small rewards
+        (0.2, True, False, {}, False),  # partial credit at a defeat
         (0.0, True, False, {}, False),
         (1.0, False, False, {}, False),
         (1.0, False, True, {}, False),
@@ -101,6 +101,34 @@ def test_gem_gets_its_markup_once_and_with_capitals(dice, written, sent):
 )
 def test_what_counts_as_a_win(reward, terminated, truncated, info, won):
     assert Gym(LAKE).won(reward, terminated, truncated, info) is won
+
+
+def paying(data, rewards):
+    """The last observation of a game that pays these rewards and then ends."""
+    left = list(rewards)
+    game = SimpleNamespace(
+        reset=lambda seed: ("Build.", {}), step=lambda _: ("On.", left.pop(0), not left, False, {})
+    )
+    env = Gym(data)
+    env.make = lambda seed: game
+    return play(env, "a" * len(rewards))[-1]
+
+
+@pytest.mark.parametrize("data", ["gem:floors", "Floors-v0"])
+def test_parts_of_a_reward_win_only_if_they_add_up(data):
+    assert paying(data, [0.1] * 10).won and paying(data, [-1] * 30 + [20]).won
+    assert not paying(data, [0.25] * 2).won and not paying(data, [-1] * 3).won
+
+
+def test_a_game_of_points_must_say_what_a_win_is():
+    with pytest.raises(InputError, match="Override won"):
+        paying("Snake-v0", [4, 8])
+
+
+def test_a_perfect_walk_along_the_cliff_is_won(gymnasium):
+    name = next(name for name in gymnasium.registry if name.startswith("CliffWalking-"))
+    assert [x.won for x in play(Gym(name), "0" + "1" * 11 + "2")] == [False] * 13 + [True]
+    assert not play(Gym(name), "1")[-1].won
 
 
 @pytest.mark.parametrize("data", ["", "Lake(", "Lake(4)", "Lake(map_name=big)", "Lake(a=1) + 1"])
@@ -170,6 +198,13 @@ def test_the_docs_class_names_its_actions_and_varies_its_map(gymnasium):
     env = names["Lakes"]()
     assert "(Down)" in play(env, ["down"])[1].text
     assert len({play(env, [], task)[0].text for task in range(3)}) == 3
+    train, test, validation = (
+        {env.reset(task).text for task in env.tasks(split)[:1000]}
+        for split in ("train", "test", "validation")
+    )
+    assert len(test) > 50 and not (train & test or train & validation or test & validation)
+    with pytest.raises(InputError, match="too few different puzzles"):
+        [env.draw(seed, lambda _: "the only map") for seed in (0, 999)]
     names["Lakes"].actions = ("left",)
     with pytest.raises(InputError, match="must name all 4 actions"):
         play(env, [])
@@ -205,7 +240,7 @@ def test_a_script_trains_through_the_adapter(gymnasium, models, tmp_path, monkey
 
 def test_gems_own_games():
     pytest.importorskip("gem", reason="needs the gem-llm package")
-    hanoi = Checked(Gym, "gem:game:TowerofHanoi-v0-easy(num_disks=2, max_turns=3)")
+    hanoi = Checked(Gym, lambda: Gym("gem:game:TowerofHanoi-v0-easy(num_disks=2, max_turns=3)"))
     assert [x.won for x in play(hanoi, ["A B", "A C", "B C"])] == [False, False, False, True]
     late = play(hanoi, ["A C"] * 3)[-1]
     assert (late.reward, late.won, late.done, late.state["truncated"]) == (0.5, False, True, True)

@@ -9,13 +9,14 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from agent_opd.env_loading import make_env
 from agent_opd.worlds import InputError
 from agent_opd.worlds.webshop import reward
 from agent_opd.worlds.webshop.catalogue import read_products
 from agent_opd.worlds.webshop.goals import Goal, shuffled, synthetic_goals
 from agent_opd.worlds.webshop.shop import Shop, Visit
 from envs import WebShop
-from tests.helpers import CASES, ROOT, load_cases, play
+from tests.helpers import CASES, ROOT, load_cases, play, small
 
 RECORDED = load_cases("webshop") if (CASES / "webshop.json").is_file() else {}
 
@@ -219,3 +220,12 @@ def test_product_files(files):
 def test_a_bad_product_is_named_by_file_and_line(files, fault):
     with pytest.raises(InputError, match=r"Items_Shuffle_1000.json, line 3, item 2: "):
         WebShop(str(files(**fault)))
+
+
+def test_the_generated_shop_holds_out_products_unless_told_otherwise():
+    def shared_products(env):
+        train, test = ({task.id.split()[0] for task in env.tasks(x)} for x in ("train", "test"))
+        return len(train & test)
+
+    assert shared_products(WebShop()) == shared_products(make_env(small(env="webshop"))) == 0
+    assert shared_products(make_env(small(env="webshop", split_by="goal"))) > 100

@@ -7,10 +7,7 @@ the observations in the prompt.
 import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from envs import Task
+from typing import Any
 
 APPLIANCES = {"cool": "fridge", "heat": "microwave", "clean": "sinkbasin"}
 _TREAT = "(?:clean|heat|cool)"
@@ -24,9 +21,9 @@ _RANK = {kind: rank for rank, kind in enumerate(_LIKELIEST_FIRST.split())}
 
 
 def decide(
-    task: "Task", recent: Sequence[str], offered: Sequence[str], told: Sequence[str] = ()
+    task: Any, recent: Sequence[str], offered: Sequence[str], told: Sequence[str] = ()
 ) -> tuple[str, str]:
-    """A thought and an action. `told` holds the actions of a privileged path or peer."""
+    """A thought and an action for an envs.Task. `told` holds a privileged path's or peer's."""
     recent = [x for x in recent if x != "Nothing happens."] or [""]
     thought, action = handle(task, recent, offered, lambda _: APPLIANCES[task.type])
     if action:
@@ -50,7 +47,7 @@ def decide(
 
 
 def handle(
-    task: "Task",
+    task: Any,
     recent: Sequence[str],
     offered: Sequence[str],
     appliance: Callable[[list[str]], str],

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent_opd.worlds import InputError
-from agent_opd.worlds.tables import Row, data_files, read_rows
+from agent_opd.worlds.split_files import tables_in
+from agent_opd.worlds.tables import Row, read_rows
 
 HOW_TO_GET = (
     "WebShop's files are on Google Drive, which has no stable address for scripts. In a new "
@@ -36,8 +37,8 @@ class Product:
 
 
 def find_file(folder: Path, *names: str) -> Path:
-    nearest_last = sorted(data_files(folder), key=lambda path: -len(path.parts))
-    present = {path.name.lower(): path for path in nearest_last}
+    nearest_last = sorted(tables_in(folder), key=lambda table: -len(table.name.parts))
+    present = {table.path.name.lower(): table.path for table in nearest_last}
     if found := [present[name] for name in names if name in present]:
         return found[0]
     raise InputError(f"--data: {folder} has no {names[0]}. See docs/webshop.md for the files.")

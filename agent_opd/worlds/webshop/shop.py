@@ -47,15 +47,13 @@ class Shop:
         return [f"search[{title}]", *(f"click[{name}]" for name in clicks)]
 
 
-def load(
-    data: str, kind: str, split_by: str, rng: random.Random
-) -> tuple[Shop, dict[str, list[Goal]]]:
+def load(data: str, kind: str, split_by: str) -> tuple[Shop, dict[str, list[Goal]]]:
     """The shop, and its goals of one `kind` (synthetic or human) by split."""
     if data == "official":
         raise InputError(catalogue.HOW_TO_GET)
     if data == "generated" and kind == "human":
         raise InputError("--goals human needs --data, a folder with items_human_ins.json.")
-    folder = user_path(data)
+    folder, rng = user_path(data), random.Random(0)  # the same prices and goals in every run
     products = generate_products() if data == "generated" else catalogue.read_products(folder)
     shop = Shop(products, rng)
     files = [] if data == "generated" else catalogue.product_files(folder)
