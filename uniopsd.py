@@ -23,7 +23,7 @@ Departures from that code:
 8. The laptop preset has its own decay_updates, beta and kappa.
 The departures listed in grpo.py hold here too.
 
-The eleven steps follow in order, and `credit` joins them. Arrays have one entry per turn of a batch.
+The eleven steps follow in order, and `credit` joins them. Arrays have an entry per turn of a batch.
 """
 
 import math

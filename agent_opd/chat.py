@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -46,6 +47,7 @@ class Chat:
         # Of several end tokens, the one that a chat model writes is the one that ends a message.
         closing = (token for token in self.encode(self.prefill) if token in self.end_ids)
         self.end_id = next(closing, tokenizer.eos_token_id or self.end_ids[0])
+        self._ids = lru_cache(maxsize=1024)(self._ids_of)  # a group's prompts often agree
         self._thought_is_closed = plain_reasoning and "</think>" in self.prefill
 
     def prompt(
@@ -118,7 +120,10 @@ class Chat:
         return torch.tensor(over, device=ids.device)
 
     def _message(self, situation: str, instruction: str) -> list[int]:
-        return self.encode(self._template(self.defuse(f"{situation}\n{instruction}")))
+        return self._ids(f"{situation}\n{instruction}")
+
+    def _ids_of(self, text: str) -> list[int]:
+        return self.encode(self._template(self.defuse(text)))
 
     def _template(self, text: str) -> str:
         options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}

@@ -142,7 +142,7 @@ class Run:
         self._update, self.state = folder.load_checkpoint(self.policy)
         reached = f"at least {self._update}, which this run has reached"
         settings.require("updates", settings.updates >= self._update, reached)
-        # Samples depend on the rollout batch, so it is the one that was reached, unless a flag says.
+        # Samples depend on the rollout batch, so the one reached stays, unless a flag says.
         if self._update and stored["settings"]["rollout_batch"] == settings.rollout_batch:
             for logged in folder.read("metrics.jsonl")[self._update :][:1]:
                 self.policy.rollout_batch = logged.get(

@@ -17,11 +17,10 @@ from transformers import AutoConfig, AutoTokenizer
 
 from agent_opd import env_loading, memory
 from agent_opd.chat import Chat
+from agent_opd.own_files import TINY_MODELS, shipped_or_own
 from agent_opd.settings import AnySettings, Settings
 from agent_opd.worlds import InputError, user_path
 
-TINY_MODELS = Path(__file__).with_name("models")  # installed; a checkout has them at its root
-TINY_MODELS = TINY_MODELS if TINY_MODELS.is_dir() else Path(__file__).parent.parent / "models"
 _WIDE = 512  # the hidden size from which bfloat16 is faster on a CPU
 
 # An H100 would choose cuDNN's attention: it plans anew for each shape, and can give NaN.
@@ -182,7 +181,7 @@ def _local_folder(settings: Settings) -> Path:
     """Where --model would be on this machine. For a model on the hub, it does not exist."""
     if settings.model == "tiny":
         return _tiny_model(settings)
-    return env_loading.shipped_or_own(settings.model, "models")
+    return shipped_or_own(settings.model)
 
 
 def shipped_model(settings: Settings) -> Path | None:

@@ -3,22 +3,28 @@
 import hashlib
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
 from agent_opd.worlds import InputError, user_path
 
-
-def shipped_or_own(name: str, folder: str = "recipes") -> Path:
-    """FOLDER/NAME also finds what an installed copy ships there."""
-    path, shipped = user_path(name), Path(__file__).parent.parent / name
-    return shipped if name.startswith(f"{folder}/") and not path.exists() else path
+_PACKAGE = Path(__file__).parent
+# An installed copy has them in the package, and a checkout beside it.
+TINY_MODELS = (_PACKAGE if (_PACKAGE / "models").is_dir() else _PACKAGE.parent) / "models"
 
 
-def import_file(path: Path) -> ModuleType:
+def shipped_or_own(name: str) -> Path:
+    """models/NAME and recipes/NAME also find what we ship there, from any directory."""
+    path, (folder, _, rest) = user_path(name), name.partition("/")
+    shipped = {"models": TINY_MODELS, "recipes": _PACKAGE.parent / "recipes"}
+    return shipped[folder] / rest if folder in shipped and rest and not path.exists() else path
+
+
+def import_file(path: Path, edit: Callable[[bytes], bytes] = bytes) -> ModuleType:
     """Runs a user's file as a module of its own, which can import the modules beside it."""
     try:
-        source = path.read_bytes()
+        source = edit(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
     module = ModuleType(f"_own_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}")

@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 
 from agent_opd import env_loading
+from agent_opd.own_files import shipped_or_own
 from agent_opd.worlds import InputError
 
 Layer = dict[str, Any]
@@ -126,7 +127,7 @@ def _by_env(cls: Any, name: str) -> bool:
 def is_tiny(model: str, kind: str = "") -> bool:
     """Also a rebuilt or further trained tiny model: its config.json carries the mark."""
     try:
-        config = env_loading.shipped_or_own(model, "models") / "config.json"
+        config = shipped_or_own(model) / "config.json"
         mark = f'"{TINY_MARK}": "{kind}"' if kind else TINY_MARK
         return not kind if model == "tiny" else bool(model) and mark in config.read_text("utf-8")
     except (OSError, ValueError):

@@ -14,6 +14,7 @@ from typing import Any
 from agent_opd import env_loading
 from agent_opd.console import flag
 from agent_opd.worlds import InputError, user_path
+from agent_opd.worlds.searchqa.retrievers import without_secrets
 from envs import BUILT_IN
 
 FORMAT = 1  # of the run folder
@@ -26,10 +27,6 @@ _MAY_CHANGE_ON_RESUME = {
 _KEYWORDS = {"model": ["tiny"], "data": ["generated", "official"], "adapter": [""]}
 _KEYWORDS["teacher_model"] = ["", "tiny"]  # of a rule that has this setting
 _GYM = "recipes/gym.py:Gym"
-
-
-def without_secrets(url):
-    return url
 
 
 def read_config(folder: str | Path) -> dict[str, Any]:
@@ -101,6 +98,6 @@ def require_given(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     if missing := [name for name, value in needed.items() if value and not given.get(name)]:
         flags = shlex.join(word for name in missing for word in (flag(name), needed[name]))
         raise InputError(
-            f"code and addresses are never taken from a run's folder. If you trust them, add {flags}"
-            " (or the place that they have moved to)."
+            "code and addresses are never taken from a run's folder. If you trust these, add them "
+            f"(as they are now): {flags}"
         )

@@ -27,7 +27,7 @@ import grpo
 from agent_opd.loading import TINY_MODELS
 from agent_opd.settings import make_settings
 from envs import Env, Observation, Task
-from lab.warmstart.demonstrations import Demonstrator
+from lab.warmstart.lessons import Lessons
 
 Measured = tuple[float, int]  # seconds of all updates but the first, and peak kilobytes
 
@@ -137,11 +137,11 @@ def main(
     """
     names = ("tasks_per_update", "group_size", "minibatch_turns", "micro_batch")
     chosen: dict[str, Any] = dict(zip(names, sizes, strict=True))
-    chosen |= {"model": str(TINY_MODELS / "alfworld") if model == "tiny" else model}
+    chosen |= {"model": str(TINY_MODELS / "alfworld-early") if model == "tiny" else model}
     chosen |= {"updates": updates, "max_new_tokens": 16, "rollout_batch": sizes[0] * sizes[1]}
     chosen |= {"dtype": dtype, "kl_coef": 0.01}
     settings = make_settings(grpo.Settings, gradient_checkpointing=False, **chosen)
-    source, rng = Demonstrator(settings), random.Random(0)
+    source, rng = Lessons(settings, None, "", False, None), random.Random(0)
     turns = rng.sample(list(islice(source.examples(rng), 4000)), updates * sizes[0])
     prompts = [source.env.describe(turn.task, turn.history, turn.now) for turn in turns]
     with ProcessPoolExecutor(

@@ -145,7 +145,8 @@ def _describe(result: dict[str, Any], settings: Evaluation) -> str:
     ]
     width = max(len(name) for name, _ in rows)
     for name, row in rows:
-        line = f"  {name:{width}s} {row['tasks']:5d} tasks  {with_interval(row['success'], row['interval'])}"
+        line = f"  {name:{width}s} {row['tasks']:5d} tasks  "
+        line += with_interval(row["success"], row["interval"])
         if k > 1:
             line += f"  Pass@{k} {with_interval(row['pass_at_k'], row['pass_at_k_interval'])}"
         lines.append(line + (f"  score {row['score']:.3f}" if "score" in row else ""))

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from agent_opd.env_loading import import_file, shipped_or_own
+from agent_opd.own_files import import_file, shipped_or_own
 from agent_opd.settings import Settings
 from agent_opd.worlds import InputError, user_path
 

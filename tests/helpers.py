@@ -17,10 +17,9 @@ import sdar
 import smrc_sd
 import uniopsd
 from agent_opd.chat import Prompt
-from agent_opd.loading import load_model
 from agent_opd.settings import Settings, make_settings
 from agent_opd.worlds.alfworld.generator import generate_split
-from common import Episode, Policy, Scores, Turn
+from common import Episode, Policy, Scores, Turn, load_model
 from envs import AlfWorld, Observation, Task
 
 ROOT = Path(__file__).parent.parent

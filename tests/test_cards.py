@@ -62,7 +62,7 @@ def test_a_base_is_narrowed_before_it_goes_to_the_card_and_cudnn_attention_is_of
     monkeypatch.setattr(loading, "_load", noting)
     torch.backends.cuda.enable_cudnn_sdp(True)
     settings = small(model=models["qwen3"], lora_rank=2, dtype="bfloat16")
-    model, _ = loading.load_model(settings, torch.device("meta"))
+    model, _ = common.load_model(settings, torch.device("meta"))
     assert places[-1] == {"": torch.device("cpu")} and model.device.type == "meta"
     assert model.get_decoder().layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
     assert not torch.backends.cuda.cudnn_sdp_enabled()

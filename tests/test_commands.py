@@ -83,7 +83,7 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, capsys):
         pytest.importorskip("gymnasium", reason="needs the gymnasium package")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jobs, "_run", run_jobs)
-    monkeypatch.setattr("lab.warmstart.command._SAMPLE", 200)
+    monkeypatch.setattr("lab.warmstart.tiny_model._SAMPLE", 200)
     if page.name == "your-environment.md":
         (tmp_path / "tea.py").write_text(blocks(page, "python")[0], encoding="utf-8")
     if page.name == "runs.md":

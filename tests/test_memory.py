@@ -250,9 +250,9 @@ def test_a_large_model_is_announced_before_it_loads_and_no_memory_names_the_flag
     models, refusal, capsys, monkeypatch, tmp_path
 ):
     settings = small(model=models["qwen2"])
-    monkeypatch.setattr(estimate, "_free", lambda _: 1)
+    monkeypatch.setattr(estimate, "free_bytes", lambda _: 1)
     monkeypatch.setattr(estimate, "LARGE", 0)
-    monkeypatch.setattr(loading, "load_model", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(common, "load_model", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 8, 1))
     with pytest.raises(RuntimeError):
         grpo.main(settings)

@@ -14,7 +14,7 @@ from lab.files import make_folder, output_file
 
 import common
 import grpo
-from agent_opd import credit_rule, experiment
+from agent_opd import checks, experiment
 from agent_opd.env_loading import make_env
 from agent_opd.worlds import InputError
 from tests.helpers import FLAGS, ROOT, make_episode, make_turn, read_log, small, train
@@ -51,7 +51,7 @@ class Odd(Env):
 )
 def test_a_slip_in_a_credit_is_named(slip, named):
     with pytest.raises(InputError, match=named):
-        credit_rule.check_credit(replace(common.Credit(torch.zeros(2), 0), **slip), tokens=2)
+        checks.check_credit(replace(common.Credit(torch.zeros(2), 0), **slip), tokens=2)
 
 
 @pytest.mark.parametrize("returned", [None, dict.fromkeys(range(5)), ([], {})], ids=str)

@@ -16,7 +16,6 @@ from filelock import FileLock
 import common
 import graphopd
 import grpo
-from agent_opd import loading
 from agent_opd.worlds import InputError
 from lab.opinions import opinions
 from lab.report import curves, page
@@ -104,7 +103,7 @@ def test_each_column_agrees_with_a_real_run_of_its_script_and_none_is_off(runs):
 
 
 def test_runs_that_sampled_the_same_batch_all_show_what_they_trained_on(runs, monkeypatch):
-    monkeypatch.delattr(loading, "load_model")
+    monkeypatch.delattr(common, "load_model")
     text = page_of(*(runs / name for name in BUILT_IN), own_only=True, episodes=30)
     shown = cells_of(text)
     for name in BUILT_IN:

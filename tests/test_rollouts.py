@@ -55,7 +55,7 @@ def test_a_resume_keeps_the_batch_that_memory_had_set(tmp_path, monkeypatch):
 
 def test_a_large_models_batch_is_sized_to_the_free_memory(models, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(estimate, "LARGE", 0)
-    monkeypatch.setattr(estimate, "_free", lambda _: 1)
+    monkeypatch.setattr(estimate, "free_bytes", lambda _: 1)
     asked = with_memory_for(100, monkeypatch)
     train(grpo, tmp_path, model=models["qwen3"])
     assert set(asked) == {1} == {read_log(tmp_path)[-1]["train/rollout_batch"]}

@@ -347,7 +347,7 @@ def test_intervals_and_safe_printing(capsys):
 
 
 def test_warmstart_builds_a_model_that_trains_and_spells_any_text(tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.warmstart.command._SAMPLE", 1000)
+    monkeypatch.setattr("lab.warmstart.tiny_model._SAMPLE", 1000)
     warmstart(out=str(tmp_path / "tiny"), steps=2, eval_tasks=2)
     tokenizer, text = (
         AutoTokenizer.from_pretrained(tmp_path / "tiny"),

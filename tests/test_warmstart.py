@@ -226,7 +226,7 @@ def test_a_chat_model_is_warmed_and_the_printed_command_trains_it(
 def test_flaws_are_planted_only_in_a_demonstration_model(
     tmp_path, capsys, monkeypatch, chosen, flawed
 ):
-    monkeypatch.setattr("lab.warmstart.command._SAMPLE", 100)
+    monkeypatch.setattr("lab.warmstart.tiny_model._SAMPLE", 100)
     monkeypatch.setattr("lab.warmstart.command.shuffled", lambda stream, _: stream)
     warmstart("searchqa", str(tmp_path), steps=1, eval_tasks=1, **chosen)
     assert ("planted flaws" in capsys.readouterr().out) == flawed

@@ -9,7 +9,7 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config, Qwen3Config
 
-from agent_opd.env_loading import shipped_or_own
+from agent_opd.own_files import shipped_or_own
 from agent_opd.worlds import InputError
 from envs import Env
 from lab.privileged import replay
@@ -33,7 +33,7 @@ SHAPES = {
 
 def on_this_machine(model: str) -> str | None:
     """What --model must be to load without the network. None if only a stand-in can be had."""
-    if model == "tiny" or shipped_or_own(model, "models").exists():
+    if model == "tiny" or shipped_or_own(model).exists():
         return model
     for weights in ("model.safetensors", "model.safetensors.index.json"):  # whole, or in shards
         with suppress(ValueError):  # no name that the hub allows

@@ -1,6 +1,5 @@
 """One HTML page for one or more runs: curves, diagnostics and the credit viewer."""
 
-
 from agent_opd import console, outputs
 from agent_opd.worlds import InputError, user_path
 from lab.opinions import WARM_BATCHES

@@ -12,7 +12,6 @@ import torch
 
 from agent_opd import console, estimate, loading, outputs, runconfig
 from agent_opd.console import flag
-from agent_opd.env_loading import make_env
 from agent_opd.experiment import evaluation_subset, play_once, reseed
 from agent_opd.settings import Settings, make_settings
 from agent_opd.tools import frozen_policy
@@ -20,11 +19,9 @@ from agent_opd.worlds import InputError, user_path
 from common import Policy, load_model, turns_of
 from envs import Env
 from lab.warmstart import imitation, tiny_model
-from lab.warmstart.demonstrations import Demonstrator, Example
-from lab.warmstart.lessons import Lessons
+from lab.warmstart.lessons import Example, Lessons
 
-STEPS = {"alfworld": 3000, "webshop": 1500, "searchqa": 2000, "python": 1500}
-_OWN_STEPS = 1200
+_TINY_STEPS = 1200
 _PRETRAINED_TURNS = 4
 _FIT_TURNS = 16
 _PASSED_ON = ["data", "goals", "split_by", "retriever", "sandbox"]
@@ -41,7 +38,6 @@ def warmstart(
     demonstrations: int | None = None,
     episodes: str = "",
     reading: bool = True,
-    flaws: Literal["auto", "on", "off"] = "auto",
     learning_rate: float = 2e-4,
     lora_rank: int | None = None,
     eval_tasks: int = 48,
@@ -59,16 +55,13 @@ def warmstart(
         env: a built-in environment, or your own as FILE.py:Class.
         out: a new folder for the model; by default runs/tiny-ENV, or runs/start-ENV with --model.
         steps: optimiser steps. By default 80 to 150 of 4 turns with --model, by the number of
-            demonstrations, and 1200 to 3000 of 32 turns without.
+            demonstrations, and 1200 of 32 turns without.
         seed: of the demonstrations' order, and of new weights.
         model: a chat model on the hub, or its folder. Without one, a tiny model is made.
         data: "generated", "official" or a folder.
         demonstrations: how many training tasks are shown; by default all.
         episodes: a run folder or a transcript file, whose won episodes are imitated.
         reading: also teach the model to do what privileged text says.
-        flaws: imitate a player with planted flaws. auto does so only to rebuild a demonstration
-            model: a built-in environment with none of --model, --data, --demonstrations and
-            --episodes.
         learning_rate: with --model, AdamW's highest rate.
         lora_rank: with --model, train adapters of this rank and merge them; 0 trains all weights.
             By default 16 if all weights would not fit in memory.
@@ -85,32 +78,21 @@ def warmstart(
     settings = make_settings(Settings, **chosen)
     if any(count is not None and count < 1 for count in (steps, demonstrations)):
         raise InputError("--steps and --demonstrations must be above 0.")
-    plain = data == "generated" and not (demonstrations or episodes) and reading
-    flawed = flaws == "on" or (flaws == "auto" and plain and env in STEPS and not model)
-    if flawed and not plain:
-        raise InputError(
-            "--flaws on takes none of --data, --demonstrations, --episodes and --no-reading."
-        )
     name = env.rpartition(":")[2]
     folder = user_path(out or f"runs/{'start' if model else 'tiny'}-{name}")
     outputs.require_new(folder)
     if model:
         settings = _fitted(settings, choose_rank=lora_rank is None)
 
-    source: Demonstrator | Lessons
-    if flawed:
-        source = Demonstrator(settings)
-        console.say("Imitating a player with planted flaws. The result is a demonstration only.")
-    else:
-        prefill = loading.open_chat(settings).prefill if model else None
-        source = Lessons(settings, demonstrations, episodes, reading, prefill)
-        console.say(f"Imitating {source.description}.")
+    prefill = loading.open_chat(settings).prefill if model else None
+    source = Lessons(settings, demonstrations, episodes, reading, prefill)
+    console.say(f"Imitating {source.description}.")
     with outputs.new_folder(folder):
         if model:
             steps = steps or min(max(10 * (demonstrations or 15), 80), 150)
             policy = _from_pretrained(source, settings, steps)
         else:
-            policy = tiny_model.build(source, settings, steps or STEPS.get(env, _OWN_STEPS))
+            policy = tiny_model.build(source, settings, steps or _TINY_STEPS)
         # What computes in bfloat16 is stored so, and a tiny model too: that halves the file.
         stored = torch.float32 if model and settings.dtype == "float32" else torch.bfloat16
         with outputs.staged(folder, "model") as stage:
@@ -159,7 +141,7 @@ def _fitted(settings: Settings, choose_rank: bool) -> Settings:
     return settings
 
 
-def _from_pretrained(source: Demonstrator | Lessons, settings: Settings, steps: int) -> Policy:
+def _from_pretrained(source: Lessons, settings: Settings, steps: int) -> Policy:
     device, rng = loading.choose_device(settings.device), random.Random(settings.seed)
     policy = Policy(*load_model(settings, device), settings)
     stream = imitation.shuffled(source.examples(rng), rng, pool_size=256)
@@ -181,15 +163,13 @@ def _report_fit(policy: Policy, world: Env, examples: list[Example]) -> None:
     )
 
 
-def _validate(policy: Policy, source: Demonstrator | Lessons) -> None:
-    settings = policy.settings
-    env = source.env if isinstance(source, Lessons) else make_env(replace(settings, model="tiny"))
+def _validate(policy: Policy, source: Lessons) -> None:
+    settings, env = policy.settings, source.env
     try:
         name, tasks = "validation tasks", env.tasks("validation")
     except InputError:  # real data often has none
-        shown = source.reached if isinstance(source, Lessons) else set(env.tasks("train"))
         name = "training tasks that were not shown"
-        if not (tasks := [task for task in env.tasks("train") if task not in shown]):
+        if not (tasks := [task for task in env.tasks("train") if task not in source.reached]):
             name, tasks = "tasks that it was shown (no others are left)", env.tasks("train")
     reseed(settings, "evaluation")
     played = play_once(policy, env, evaluation_subset(tasks, settings.eval_tasks), settings)

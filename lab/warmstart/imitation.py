@@ -12,7 +12,7 @@ from agent_opd import console
 from agent_opd.worlds import InputError
 from common import Policy, Turn
 from envs import Env
-from lab.warmstart.demonstrations import Example
+from lab.warmstart.lessons import Example
 from lab.warmstart.muon import Muon
 
 

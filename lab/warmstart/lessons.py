@@ -8,6 +8,7 @@ import copy
 import random
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 
@@ -17,7 +18,6 @@ from agent_opd.tasks import in_drawn_order
 from agent_opd.worlds import InputError
 from envs import Env, Observation, Task
 from lab.privileged import Privileged, replay, swapped
-from lab.warmstart.demonstrations import Example
 from lab.warmstart.transcripts import Shown, after_prefill, read_wins
 
 _KINDS = ("skills", "path", "path", "peer", "peer")
@@ -25,6 +25,16 @@ _WRONG_TEXTS = 0.4  # of those that name the next action
 _SLIPS = 0.08  # played but never shown, so that the model also sees how to recover
 _SLIPS_AGAIN = 0.4  # after a rejected command, as a model that is stuck does
 _SEARCHED_FOR_A_PATH = 200
+
+
+@dataclass
+class Example:
+    task: Task
+    history: list[tuple[str, str]]  # (observation, action)
+    now: Observation
+    privileged: str
+    inside: bool  # where the privileged text goes; see Chat.with_privileged
+    reply: str
 
 
 class Lessons:

@@ -14,14 +14,15 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from agent_opd.env_loading import family_of
 from agent_opd.presets import TINY_MARK
 from agent_opd.settings import Settings, make_settings
+from agent_opd.worlds.searchqa import generator as facts
+from agent_opd.worlds.webshop import generator as goods
 from common import Policy
-from envs import BUILT_IN, Env
+from envs import Env
 from lab.warmstart import imitation
-from lab.warmstart.demonstrations import PLAYERS, Demonstrator, Example
-from lab.warmstart.lessons import Lessons
+from lab.warmstart.lessons import Example, Lessons
 from lab.warmstart.tokenizer import any_of, build_tokenizer
 
-_SAMPLE = 20_000  # turns from which the tokenizer is made
+_SAMPLE = 10_000  # turns from which the tokenizer is made
 _TURNS_PER_STEP = 32
 _SHAPE: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 _SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 16}
@@ -29,12 +30,22 @@ _SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 16}
 _FOR_ROOMS: dict[str, Any] = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
 _FOR_ROOMS |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 
+# What generated prompts and replies differ in. The text between is fixed, and so one token.
+_KINDS = [f" {kind}" for kinds in goods.KINDS.values() for kind in kinds]
+_SHOP_WORDS = any_of([*_KINDS, *goods.QUALITIES, *goods.COLOURS, *goods.SIZES])
+_SECOND_WORDS = [f" {word}" for word in facts.LAST_NAMES + facts.NOUNS]
+_VARYING = {
+    "webshop": rf"\n- [^\n]*|9\d{{9}}|(?:{_SHOP_WORDS})\b",
+    "searchqa": any_of([*facts.FIRST_NAMES, *facts.ADJECTIVES, *facts.TOWNS, *_SECOND_WORDS]),
+    "python": r"\d\d?",
+}
 
-def build(source: Demonstrator | Lessons, settings: Settings, steps: int) -> Policy:
+
+def build(source: Lessons, settings: Settings, steps: int) -> Policy:
     env, seed, generated = source.env, settings.seed, settings.data == "generated"
     stream = imitation.shuffled(source.examples(random.Random(seed)), random.Random(seed), 4096)
-    rooms = isinstance(source, Lessons) and family_of(settings.env) == "alfworld"
-    if isinstance(source, Lessons) and rooms:
+    rooms = family_of(settings.env) == "alfworld"
+    if rooms:
         # The tokenizer must spell every room, and learns nothing of how to play there.
         everywhere = source.examples(random.Random(seed), env.tasks("train"))
         sample = list(islice(everywhere, min(30_000, 100 * steps)))
@@ -42,8 +53,8 @@ def build(source: Demonstrator | Lessons, settings: Settings, steps: int) -> Pol
         if generated:  # the laptop preset has other defaults for it
             model.config.update({TINY_MARK: "early"})
     else:
-        sample = list(islice(stream, _SAMPLE if settings.env in BUILT_IN else _SAMPLE // 4))
-        known = PLAYERS[settings.env][1] if settings.env in PLAYERS and generated else ""
+        sample = list(islice(stream, min(_SAMPLE, 32 * steps)))
+        known = _VARYING.get(settings.env) if generated else None
         model, tokenizer = new_model(env, sample, known or _varying_words(sample), seed)
 
     tied = (model.get_input_embeddings(), model.get_output_embeddings()) if rooms else ()
