@@ -2,9 +2,9 @@
 
 An update plays each of a few tasks several times. One play is an *episode*, and a task's episodes
 form a *group*. Every *turn* is one training example: a prompt of its own and a sampled reply.
-A *teacher* is the same model, shown *privileged* text that the student never sees or, in GraphOPD,
-with its earlier weights. One optimiser step learns from a *mini-batch* of episodes, which is fed
-through in *micro-batches* of turns.
+A *teacher* is the same model, shown *privileged* text that the student never sees, or with earlier
+weights, or both. One optimiser step learns from a *mini-batch* of episodes, which is fed through
+in *micro-batches* of turns.
 
 Four helpers change no result beyond rounding, and need not be opened: `loading` finds and checks
 models, `memory` keeps them within memory, `passes` lets turns share the text that they begin with,
@@ -147,11 +147,19 @@ class Policy:
         rate, decay = settings.learning_rate, settings.weight_decay
         self.optimizer = torch.optim.AdamW(self.weights, rate, weight_decay=decay, fused=True)
         self.start: Policy | None = self.frozen() if settings.kl_coef else None  # for the KL term
+        # A small model that is its own live teacher forgets how to read privileged text.
+        self.lagging: Policy | None = self.frozen(False) if settings.teacher_rate < 1 else None
 
-    def frozen(self) -> "Policy":
-        """A copy whose weights stay as they are now."""
+    @property
+    def teacher(self) -> "Policy":
+        """Who reads privileged text: the student itself, or the copy that `step` moves after it."""
+        return self.lagging or self
+
+    def frozen(self, may_round: bool = True) -> "Policy":
+        """A copy whose weights stay as they are now. It is its own teacher."""
         snapshot = copy.copy(self)
-        snapshot.model = memory.frozen_copy(self.model, self.bfloat16)
+        snapshot.model = memory.frozen_copy(self.model, self.bfloat16 and may_round)
+        snapshot.lagging = None
         return snapshot
 
     def sample(self, prompts: list[Prompt], temperature: float) -> list[list[int]]:
@@ -210,10 +218,11 @@ class Policy:
         self, turns: Sequence[Turn], privileged: Sequence[str] | None = None, inside: bool = False
     ) -> list[Tensor]:
         """Each turn's log-probabilities of its sampled ids, under the weights as they are now and
-        without gradient. With one privileged text per turn, this is a teacher's pass."""
-        if privileged is not None:
-            turns = [self.tell(*pair, inside) for pair in zip(turns, privileged, strict=True)]
-        return parallel.spread(self._score, turns)
+        without gradient. With one privileged text per turn, they are the teacher's."""
+        if privileged is None:
+            return parallel.spread(self._score, turns)
+        told = [self.tell(*pair, inside) for pair in zip(turns, privileged, strict=True)]
+        return self.teacher.score(told)
 
     @torch.no_grad()
     def _score(self, turns: list[Turn]) -> list[Tensor]:
@@ -237,6 +246,10 @@ class Policy:
         if finite:
             self.optimizer.step()
         self.optimizer.zero_grad()
+        if self.lagging:
+            pairs = zip(self.model.parameters(), self.lagging.model.parameters(), strict=True)
+            for ours, theirs in (pair for pair in pairs if pair[0].requires_grad):
+                theirs.lerp_(ours.detach(), self.settings.teacher_rate)
         return {"train/grad_norm": norm.item() if finite else 0, "train/skipped_share": 1 - finite}
 
 
@@ -455,6 +468,11 @@ def grpo_loss(
     read = micro.token_count - micro.idle_count
     metrics = {f"train/{name}": x.sum().item() / read for name, x in terms.items()}
     return loss.sum() / micro.token_count, metrics
+
+
+def fade(update: int, fade_updates: int) -> float:
+    """What is left of a weight that falls evenly to 0 over so many updates; with 0, it stays."""
+    return max(1 - (update - 1) / fade_updates, 0) if fade_updates else 1
 
 
 def exact_kl(student: Scores, teacher: Scores, vocabulary: int) -> Tensor:

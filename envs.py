@@ -27,6 +27,7 @@ BUILT_IN = {  # by the name that --env takes; a new one may lie in a folder of w
     "webshop": "envs:WebShop",
     "searchqa": "envs:SearchQA",
     "python": "envs:PythonTool",
+    "workshop": "agent_opd.workshop:Workshop",
 }
 
 

@@ -17,7 +17,7 @@ what those sources say. The rest is our reconstruction, and may differ from what
 3. The KL estimators (none has beaten GRPO for us), and the mean over episodes in the loss.
 4. A snapshot equals the student until an optimiser step is taken, so an update takes several.
 5. The divergence takes one more pass without gradient, so that an episode may span micro-batches.
-6. The definitions of the ablations, and the privileged teacher.
+6. The definitions of the ablations, the privileged teacher, and the fading weight.
 The departures listed in grpo.py hold here too.
 """
 
@@ -46,6 +46,7 @@ class Settings(SharedSettings):
     """Train an agent with GraphOPD. Of its own settings, only λ and the teacher are the paper's."""
 
     distill_coef: float = 0.05  # λ, the weight of the distillation term
+    fade_updates: int = 0  # ours: that weight falls to 0 over so many updates; with 0, it stays
     structure_weight: float = 0.7  # α, the graph credit's share of the aptitude
     damping: float = 0.85  # the chance that the walker follows an edge
     order_weight: float = 0.2  # weight of an edge from one kept turn to the next
@@ -54,22 +55,24 @@ class Settings(SharedSettings):
 
     # Variants and controls. A first reading can skip to section 1: section 6 has their code.
 
-    # snapshot: the weights that sampled the batch. privileged (ours): the live ones, with skills
+    # snapshot: the weights that sampled the batch. privileged (ours): a reader of the skills
     teacher: Literal["snapshot", "privileged"] = "snapshot"
     kl_estimator: Literal["auto", "k3", "k1", "exact"] = "auto"  # auto: k3; exact if privileged
     share_repeats: bool = False  # ours: a turn that occurs k times keeps 1/k of its graph credit
     # a control that changes the mask or its use
     ablation: Literal[
         "none", "divergence_only", "structure_only", "shuffled", "uniform", "topk_kl", "random_k",
-        "hard", "gepo_style",
+        "topk_graph", "hard", "gepo_style",
     ] = "none"  # fmt: skip
-    mask_turns: int = 5  # turns per episode under topk_kl and random_k
+    mask_turns: int = 5  # turns per episode under topk_kl, topk_graph and random_k
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("damping", self.damping < 1, "below 1")
         self.require_within(0, 1, "damping", "structure_weight")
-        self.require_within(0, math.inf, "distill_coef", "order_weight", "backtrack_weight")
+        self.require_within(
+            0, math.inf, "distill_coef", "fade_updates", "order_weight", "backtrack_weight"
+        )
         self.require("std_floor", self.std_floor > 0, "above 0")
         self.require("mask_turns", self.mask_turns > 0, "above 0")
         if self.teacher == "privileged":  # it did not sample the tokens, as k3 and k1 assume
@@ -86,7 +89,12 @@ class Settings(SharedSettings):
 
     @property
     def alpha(self) -> float:
-        fixed = {"divergence_only": 0.0, "structure_only": 1.0, "gepo_style": 1.0}
+        fixed = {
+            "divergence_only": 0.0,
+            "structure_only": 1.0,
+            "topk_graph": 1.0,
+            "gepo_style": 1.0,
+        }
         return fixed.get(self.ablation, self.structure_weight)
 
     @property
@@ -350,10 +358,12 @@ def ablate(soft: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.n
             return (soft > 0.5).astype(float) if (soft > 0.5).any() else np.ones(n)
         case "shuffled":  # the same mask, on the wrong turns
             return soft[torch.randperm(n).numpy()]
-        case "topk_kl" | "random_k":  # only k turns: those of largest divergence, or any
+        case "topk_kl" | "topk_graph" | "random_k":  # only k turns: the top by that, or any
             order = torch.randperm(n).tolist()  # also breaks ties in the stable sort
-            if settings.ablation == "topk_kl":
-                order.sort(key=lambda turn: -divergence[turn])
+            if settings.ablation != "random_k":
+                order.sort(
+                    key=lambda t: -(divergence if settings.ablation == "topk_kl" else soft)[t]
+                )
             return np.isin(np.arange(n), order[: settings.mask_turns]).astype(float)
     return soft
 
@@ -361,7 +371,7 @@ def ablate(soft: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.n
 def teacher_for(policy: Policy, settings: Settings) -> Policy:
     """Only the exact KL runs a teacher. To the snapshot, it needs a copy of the weights."""
     needs_copy = settings.teacher == "snapshot" and settings.estimator == "exact"
-    return policy.frozen() if needs_copy else policy
+    return policy.frozen() if needs_copy else policy.teacher
 
 
 def whole_vocabulary_kl(
@@ -393,6 +403,7 @@ def main(settings: Settings) -> None:
                 loss, metrics = common.grpo_loss(student, micro, credits, settings)
                 if settings.distils:
                     extra, extra_metrics = extra_loss(student, micro, credits, teacher, settings)
+                    extra = common.fade(update, settings.fade_updates) * extra
                     run.compare_gradients(loss, extra, micro)
                     loss, metrics = loss + extra, metrics | extra_metrics
                 loss.backward()

@@ -37,6 +37,7 @@ class Settings(SharedSettings):
     """Train an agent with SDAR."""
 
     distill_coef: float = 0.01  # the weight of the distillation term
+    fade_updates: int = 0  # ours: that weight falls to 0 over so many updates; with 0, it stays
     gate_beta: float = 5.0  # how sharply the gate opens as the teacher's lead grows
     pg_coef: float = 1.0  # the weight of GRPO's clipped term; 0 is OPSD
 
@@ -45,7 +46,7 @@ class Settings(SharedSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_within(0, math.inf, "distill_coef", "gate_beta", "pg_coef")
+        self.require_within(0, math.inf, "distill_coef", "fade_updates", "gate_beta", "pg_coef")
 
 
 def credit(
@@ -93,6 +94,7 @@ def main(settings: Settings) -> None:
                 loss, metrics = common.grpo_loss(student, micro, credits, settings)
                 if settings.distill_coef:
                     extra, extra_metrics = extra_loss(student, micro, credits, policy, settings)
+                    extra = common.fade(update, settings.fade_updates) * extra
                     run.compare_gradients(loss, extra, micro)
                     loss, metrics = loss + extra, metrics | extra_metrics
                 loss.backward()

@@ -23,6 +23,7 @@ Rules and settings follow the authors' code; we could not open the paper. Depart
 9. The matchers for Search-QA and for any other environment are ours.
 10. The laptop preset has ten times their distill_coef, and the KL term of the other scripts.
 11. Text after </action> leaves a reply valid, as in the other scripts. On ALFWorld, theirs is not.
+12. --teacher-rate, --fade-updates, --loss and --path are ours. The paper preset uses none of them.
 The departures listed in grpo.py hold here too.
 """
 
@@ -51,8 +52,11 @@ class Settings(SharedSettings):
     turn, is --routing all --context plain."""
 
     distill_coef: float = 0.01  # the weight of the distillation term
+    fade_updates: int = 0  # ours: that weight falls to 0 over so many updates; with 0, it stays
     routing: Literal["matched", "all", "random", "unmatched"] = "matched"  # the turns to distil
     context: Literal["full", "plain", "no_state", "no_candidate"] = "full"  # told on a match
+    loss: Literal["sampled", "exact"] = "sampled"  # exact (ours): KL(teacher || student), in full
+    path: Literal["own", "other_task"] = "own"  # other_task is our control: a teacher misled
     kl_coef: float = 0.0  # weight of the KL from the starting model; this paper has none
 
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {  # these replace the environments' defaults
@@ -65,7 +69,7 @@ class Settings(SharedSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_within(0, math.inf, "distill_coef")
+        self.require_within(0, math.inf, "distill_coef", "fade_updates")
 
 
 # 1. State signatures: what a list of actions has achieved, read from their text alone.
@@ -215,7 +219,8 @@ def credit(
     credits = {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}
     matcher, matches, blocks = matcher_for(settings.env), {}, {}
     for episode in batch:
-        reference = reference_for(episode, batch)
+        about = other_task(episode, batch) if settings.path == "other_task" else episode
+        reference = reference_for(about, batch)
         seen, actions = history_of(episode)
         for number, turn in enumerate(episode.turns):
             if reference:
@@ -261,12 +266,24 @@ def extra_loss(
     new = student.logprobs[kept]
     old = torch.cat([turn.logprobs for turn in micro.turns])[kept].to(new)
     loss = token_loss(new, old, torch.cat(targets)[kept].to(new))
+    if settings.loss == "exact":  # a variant, which also raises actions that were never sampled
+        told = [teacher.tell(t, credits[t].privileged, inside=True) for t in micro.turns]
+        with torch.no_grad():
+            target_scores = teacher.forward(told)
+        loss = common.exact_kl(student, target_scores, teacher.vocabulary)[kept]
     terms = {"loss": loss, "token_share": kept}
     metrics = {f"distill/{name}": x.sum().item() / micro.token_count for name, x in terms.items()}
     return settings.distill_coef * loss.sum() / micro.token_count, metrics
 
 
-# 5. For the logs only.
+# 5. A control, and what only the logs need.
+
+
+def other_task(episode: Episode, batch: list[Episode]) -> Episode:
+    """The batch's next episode with another goal, if there is one."""
+    start = batch.index(episode)
+    later = (e for e in batch[start:] + batch[:start] if e.task.text != episode.task.text)
+    return next(later, episode)
 
 
 def near_miss(agreements: dict[int, dict[str, bool]]) -> Match:
@@ -292,7 +309,7 @@ def routing_diagnostics(turn: Turn, number: int, match: Match, has_path: bool) -
 def main(settings: Settings) -> None:
     watched = {"credit/matched_later": "share of turns after the first that match the path"}
     run = experiment.Run(settings, __file__, watched | experiment.GRAD_RATIO)
-    policy, state = run.policy, run.state
+    policy, state, teacher = run.policy, run.state, run.policy.teacher
     for update in run.remaining_updates():
         policy.warm_up(update)
         batch = common.roll_out(policy, run.env, run.tasks(update), settings)
@@ -305,7 +322,8 @@ def main(settings: Settings) -> None:
                 student = policy.forward(micro.turns)
                 loss, metrics = common.grpo_loss(student, micro, credits, settings)
                 if settings.distill_coef:
-                    extra, extra_metrics = extra_loss(student, micro, credits, policy, settings)
+                    extra, extra_metrics = extra_loss(student, micro, credits, teacher, settings)
+                    extra = common.fade(update, settings.fade_updates) * extra
                     run.compare_gradients(loss, extra, micro)
                     loss, metrics = loss + extra, metrics | extra_metrics
                 loss.backward()

@@ -57,6 +57,7 @@ def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
     frozen = 4 * total - (4 - c) * linear
     trained = sum(rank * (x.in_features + x.out_features) for x in inner) if rank else total
     reference = (4 * trained if rank else frozen) if settings.kl_coef else 0
+    reference += 4 * trained * (settings.teacher_rate < 1)
     resident = (frozen if rank else 0) + 12 * trained + reference
     casts = (2 * (head.weight.numel() if rank else total)) * bfloat16  # autocast's copies
 

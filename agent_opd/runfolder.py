@@ -149,6 +149,8 @@ class RunFolder:
             tensors[f"weight/{name}"] = weight.data
             for key, value in policy.optimizer.state.get(weight, {}).items():
                 tensors[f"{key}/{name}"] = value
+            if policy.lagging:
+                tensors[f"teacher/{name}"] = policy.lagging.model.get_parameter(name).data
         with outputs.staged(self._checkpoint.parent, "state", _MAKE_ROOM) as stage:
             _save_tensors(tensors, {"update": update, "state": state}, stage / "state.safetensors")
             for log in _LOGS:  # a checkpoint is of no use without the logs up to it
@@ -164,6 +166,9 @@ class RunFolder:
                 progress = json.loads(noted["progress"])
                 for name, weight in _trained_weights(policy, progress["update"]):
                     weight.data.copy_(file.get_tensor(f"weight/{name}"))
+                    if policy.lagging:
+                        kept = file.get_tensor(f"teacher/{name}")
+                        policy.lagging.model.get_parameter(name).copy_(kept)
                     if f"step/{name}" in stored:
                         policy.optimizer.state[weight] = {
                             key: file.get_tensor(f"{key}/{name}").to(weight.device, copy=True)

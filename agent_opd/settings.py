@@ -26,7 +26,7 @@ Preset = Literal["laptop", "gpu", "paper"]
 class Settings:
     # What to run.
 
-    env: str = "alfworld"  # alfworld, webshop, searchqa, python, or your own as FILE.py:Class
+    env: str = "alfworld"  # workshop, alfworld, webshop, searchqa, python, or your FILE.py:Class
     preset: Preset = "paper"  # a set of defaults, chosen by the hardware unless given
     model: str = "Qwen/Qwen2.5-3B-Instruct"  # "tiny", a chat model on the hub, or its folder
     data: str = "official"  # "generated", "official" (fetched on first use), or a folder
@@ -96,6 +96,12 @@ class Settings:
     plain_reasoning: bool = False  # ask for no <think> tags if the chat template has closed them
     exact_actions: bool = False  # keep an action's case and allow Chinese; the papers do neither
 
+    # The teacher.
+
+    # ours: how far each optimiser step moves the weights that read privileged text towards the
+    # student's. 1 is the live student, as in the papers; 0 is frozen; between, a running average
+    teacher_rate: float = 1.0
+
     # What is trained on.
 
     train_tasks: str = ""  # a count, task types, or both, as in "100" or "heat,cool,50"; "" is all
@@ -114,6 +120,7 @@ class Settings:
         self.require("learning_rate", self.learning_rate < 1, "below 1, such as 1e-4")
         enough = self.group_size >= 2 or not self.needs_groups
         self.require("group_size", enough, "at least 2, to have rewards to compare")
+        self.require_within(0, 1, "teacher_rate")
         self.require("dual_clip", self.dual_clip > 1, "above 1")
         held_out = self.eval_split != "train" or not self.TRAINS
         self.require("eval_split", held_out, "a held-out split")

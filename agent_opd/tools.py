@@ -75,7 +75,10 @@ class Tools:
 
 def frozen_policy(settings: Settings, device: torch.device) -> Policy:
     """A model that only plays or scores, and is all that it was trained to be."""
-    settings, config = replace(settings, kl_coef=0, lora_rank=0), loading.load_config(settings)
+    settings, config = (
+        replace(settings, kl_coef=0, lora_rank=0, teacher_rate=1),
+        loading.load_config(settings),
+    )
     settings = loading.with_dtype(settings, config, device)
     finer = loading.is_finer_than_bfloat16(config) and not settings.adapter
     if finer and settings.dtype == "bfloat16":

@@ -92,10 +92,11 @@ def after_scratch_update(
     """A copy of the policy after one update of GRPO on the batch. GraphOPD's divergence measures
     such a move from the weights that sampled, and is 0 without it."""
     model = memory.trainable_copy(policy.model)
-    scratch = Policy(model, policy.chat.tokenizer, replace(settings, kl_coef=0))
+    scratch = Policy(model, policy.chat.tokenizer, replace(settings, kl_coef=0, teacher_rate=1))
     for minibatch in common.minibatches(batch, settings):
         for micro in minibatch.micro_batches:
             loss, _ = common.grpo_loss(scratch.forward(micro.turns), micro, credits, settings)
             loss.backward()
         scratch.step()
+    scratch.lagging = policy.lagging
     return scratch

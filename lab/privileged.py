@@ -28,9 +28,11 @@ class Privileged:
         reference = self.reference(task)
         return self._matcher(reference, seen, actions) if reference else Match()
 
-    def text(self, kind: str, task: Task, match: Match, peer: list[str]) -> str:
+    def text(
+        self, kind: str, task: Task, match: Match, peer: list[str], context: str = "full"
+    ) -> str:
         if kind == "path" and (reference := self.reference(task)):
-            return smrc_sd.teacher_block(reference, match, "full")
+            return smrc_sd.teacher_block(reference, match, context)
         return uniopsd.hindsight_context(peer) if kind == "peer" else self._env.skills(task)
 
     def wrong_action(self, action: str, now: Observation, rng: random.Random) -> str:

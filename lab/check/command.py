@@ -49,7 +49,10 @@ def check(settings: Check) -> bool:
     folder, device = user_path(settings.out), loading.choose_device(settings.device)
     outputs.require_new(folder)
     chosen = {name: getattr(settings, name) for name in (*_FLAGS, *_FLAGS_OF_SIZE)}
-    record: dict[str, Any] = {"hardware": _hardware(device), "versions": runfolder.library_versions()}
+    record: dict[str, Any] = {
+        "hardware": _hardware(device),
+        "versions": runfolder.library_versions(),
+    }
     record |= {"settings": dict(chosen), "holds": False}
     console.say(f"check: preset {settings.preset}, model {settings.model}, env {settings.env}")
     console.say(f"Hardware: {record['hardware']}")
@@ -85,7 +88,12 @@ def check(settings: Check) -> bool:
 def _try(chosen: dict[str, Any], job: Settings, record: dict[str, Any]) -> None:
     """Two short updates of GraphOPD at the job's batch sizes, the second after a resume."""
     # The entropy term gives a gradient even where all rewards tie, as they do with random weights.
-    short: dict[str, Any] = {"max_turns": _TURNS, "eval_tasks": 2, "warmup_updates": 0, "entropy_coef": 0.001}
+    short: dict[str, Any] = {
+        "max_turns": _TURNS,
+        "eval_tasks": 2,
+        "warmup_updates": 0,
+        "entropy_coef": 0.001,
+    }
     settings = make_settings(graphopd.Settings, **chosen | short)
     run, device = runfolder.RunFolder(Path(settings.out)), loading.choose_device(settings.device)
     for update in (1, 2):

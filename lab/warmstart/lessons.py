@@ -147,7 +147,9 @@ class Lessons:
         text = ""
         if kind:
             match = self._privileged.match(task, seen, done)
-            text = self._privileged.text(kind, task, match, shown.actions)
+            # Where no thought helps, the path is also shown bare, as SMRC-SD's controls show it.
+            context = "full" if self._has_player else rng.choice(["full", "plain"])
+            text = self._privileged.text(kind, task, match, shown.actions, context)
             if kind == "path" and match.candidates and action not in match.candidates:
                 action = match.candidates[0]
             if kind != "skills" and action in text and rng.random() < _WRONG_TEXTS:

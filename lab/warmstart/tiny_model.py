@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
+from agent_opd import workshop
 from agent_opd.env_loading import family_of
 from agent_opd.presets import TINY_MARK
 from agent_opd.settings import Settings, make_settings
@@ -29,6 +30,8 @@ _SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 16}
 # Wide heads that turn slowly with position, so that a head can find a word anywhere in a room.
 _FOR_ROOMS: dict[str, Any] = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
 _FOR_ROOMS |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+_FOR_WORKSHOP = {"hidden_size": 64, "intermediate_size": 128}  # for speed
+_FOR_WORKSHOP |= {"num_attention_heads": 4, "num_key_value_heads": 4}
 
 # What generated prompts and replies differ in. The text between is fixed, and so one token.
 _KINDS = [f" {kind}" for kinds in goods.KINDS.values() for kind in kinds]
@@ -37,6 +40,7 @@ _SECOND_WORDS = [f" {word}" for word in facts.LAST_NAMES + facts.NOUNS]
 _VARYING = {
     "webshop": rf"\n- [^\n]*|9\d{{9}}|(?:{_SHOP_WORDS})\b",
     "searchqa": any_of([*facts.FIRST_NAMES, *facts.ADJECTIVES, *facts.TOWNS, *_SECOND_WORDS]),
+    "workshop": rf"{any_of(workshop.ACTIONS)}| (?:{any_of(workshop.ACTIONS.values())})\b",
     "python": r"\d\d?",
 }
 
@@ -54,8 +58,9 @@ def build(source: Lessons, settings: Settings, steps: int) -> Policy:
             model.config.update({TINY_MARK: "early"})
     else:
         sample = list(islice(stream, min(_SAMPLE, 32 * steps)))
-        known = _VARYING.get(settings.env) if generated else None
-        model, tokenizer = new_model(env, sample, known or _varying_words(sample), seed)
+        small = _FOR_WORKSHOP if settings.env == "workshop" else {}
+        known = _VARYING.get(settings.env) if generated or small else None
+        model, tokenizer = new_model(env, sample, known or _varying_words(sample), seed, **small)
 
     tied = (model.get_input_embeddings(), model.get_output_embeddings()) if rooms else ()
     if tied:
@@ -65,7 +70,7 @@ def build(source: Lessons, settings: Settings, steps: int) -> Policy:
             parametrize.register_parametrization(layer, "weight", plus_words)
     own = {"learning_rate": 2e-3, "kl_coef": 0, "max_prompt_tokens": settings.max_prompt_tokens}
     policy = Policy(model, tokenizer, make_settings(Settings, "laptop", **own))
-    imitation.train(policy, env, stream, steps, _TURNS_PER_STEP, muon=rooms)
+    imitation.train(policy, env, stream, steps, _TURNS_PER_STEP, muon=True)
     if tied:  # the sums are saved, so the result is an ordinary Qwen3
         table = tied[0].weight.detach()
         for layer in tied:
