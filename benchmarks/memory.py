@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 import tyro
+from lab.check.speed import bytes_in_use
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3Config
 
 import common
@@ -23,7 +24,6 @@ from agent_opd.chat import Prompt
 from agent_opd.estimate import GIB, needs
 from agent_opd.settings import ENVS, Settings, make_settings
 from envs import Observation
-from lab.check.speed import bytes_in_use
 from lab.check.stand_in import SHAPES, shape
 
 QWEN = {name.removeprefix("Qwen/").removesuffix("-Instruct"): x for name, x in SHAPES.items()}

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -221,3 +222,31 @@ def play(env, task, actions):
 
 def read_log(folder, name="metrics.jsonl"):
     return [json.loads(line) for line in (Path(folder) / name).read_text().splitlines()]
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=[case.get("name") for case in cases])
+
+
+def assert_matches(got, expected, absolute=1e-4, relative=2e-4):
+    """Compare every field that the case has."""
+
+    def same(ours, theirs):
+        if isinstance(theirs, dict):
+            return all(same(ours[key], value) for key, value in theirs.items())
+        if isinstance(theirs, list):
+            return ours is not None and len(ours) == len(theirs) and all(map(same, ours, theirs))
+        if theirs is None or ours is None or isinstance(theirs, str | bool):
+            return ours == theirs
+        return abs(ours - theirs) <= absolute + relative * abs(theirs)
+
+    for name, value in expected.items():
+        assert same(got[name], value), f"{name}: got {got[name]}, expected {value}"
+
+
+def teacher_from(rows, batch):
+    """Stands in for Policy.score, with the case's own teacher log-probabilities."""
+    row_of = dict(zip(common.turns_of(batch), rows, strict=True))
+    return lambda turns, *_: [
+        torch.tensor(row_of[t]["logp_teacher"], dtype=torch.float64) for t in turns
+    ]

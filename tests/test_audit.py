@@ -12,6 +12,7 @@ import torch
 import common
 from agent_opd.worlds import InputError
 from lab.audit import audit, hit_at_10, spearman
+from lab.saved_run import Given
 from lab.scripts import load_script
 from tests.helpers import ROOT, act, small
 
@@ -49,6 +50,7 @@ def credit(batch, score, settings, state):
         credits[turn].importance = SIGN * ("gate" in turn.observation.text)
     return credits, state
 """
+GIVEN = Given(env="corridor.py:Corridor")
 
 
 def test_the_measures_at_their_extremes():
@@ -99,13 +101,15 @@ def corridor(tmp_path, models, monkeypatch):
 def test_a_true_credit_ranks_first_and_a_random_one_at_chance(corridor, monkeypatch, capsys):
     monkeypatch.setattr("lab.audit.BUILT_IN", ("grpo", "graphopd"))
     monkeypatch.chdir(corridor.parent)
-    audit(str(corridor), scripts=("backwards.py", "grpo --gigpo"), rollouts=30)
+    audit(
+        str(corridor), scripts=("true.py", "backwards.py", "grpo --gigpo"), rollouts=30, given=GIVEN
+    )
     result = json.loads((corridor / "audit.json").read_text())
     scores = result["scores"]
     assert result["rollouts_used"] == 30 and result["hit_by_chance"] == pytest.approx(1 / 8, 0.01)
     for measure, chance in (("spearman", 0), ("hit_at_10", result["hit_by_chance"])):
-        assert max(scores, key=lambda name: scores[name][measure]["mean"]) == "true"
-        assert scores["true"][measure]["low"] > scores["random"][measure]["high"]
+        assert max(scores, key=lambda name: scores[name][measure]["mean"]) == "true.py"
+        assert scores["true.py"][measure]["low"] > scores["random"][measure]["high"]
         assert scores["random"][measure]["low"] < chance < scores["random"][measure]["high"]
         assert scores["backwards.py"][measure]["high"] < chance
         assert scores["grpo"][measure]["mean"] == pytest.approx(chance)

@@ -1,21 +1,19 @@
-"""lab check passes on sound code, and each of its trials fails when its subject is broken."""
+"""lab check passes on sound code, and fails when sampling, a gradient or a resume is broken."""
 
 import json
 import socket
 
 import pytest
 import torch
-from transformers import Qwen3Config
+from transformers import AutoModelForCausalLM, Qwen3Config
 
 import common
 import graphopd
-import grpo
-from agent_opd import passes
+from agent_opd import passes, presets
 from agent_opd.runfolder import RunFolder
 from agent_opd.worlds import InputError
 from lab.__main__ import main as lab
-from lab.check import speed, stand_in, trials
-from tests.helpers import small
+from lab.check import stand_in
 
 
 def check(folder, *flags):
@@ -31,8 +29,8 @@ def check(folder, *flags):
 def test_the_laptop_preset_holds(tmp_path, capsys):
     status, record = check(tmp_path, "--preset", "laptop")
     assert status == 0 and record["holds"] and not record["random_weights"]
-    assert len(record["trials"]) == capsys.readouterr().out.count("  ok  ") == 11
-    figures = ("estimated_bytes", "projected_hours", "decoded_tokens_a_second")
+    assert capsys.readouterr().out.count("\nok: ") == 3
+    figures = ("peak_bytes", "projected_hours")
     assert all(record[name] > 0 for name in figures) and "CPU" in record["hardware"]
     assert [path.name for path in tmp_path.iterdir()] == ["check.json"]
 
@@ -42,9 +40,10 @@ def test_without_weights_or_network_random_ones_stand_in(
     tmp_path, monkeypatch, capsys, preset, dtype
 ):
     narrow = stand_in.shape(Qwen3Config, 32, 32, 2, 2, 1, head_dim=16, vocab_size=2048)
+    monkeypatch.setitem(presets._PRESETS[preset], "max_new_tokens", 2)
+    monkeypatch.setitem(presets._PRESETS[preset], "tasks_per_update", 2)
     monkeypatch.setitem(stand_in.SHAPES, "Qwen/narrow", narrow)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
-    monkeypatch.setattr("lab.check.command._REAL_PROMPT", 100)
     status, record = check(tmp_path, "--preset", preset, "--model", "Qwen/narrow", "--dtype", dtype)
     assert status == 0 and record["random_weights"] and record["generated_tasks"]
     assert "Random ones of the same shape" in capsys.readouterr().out
@@ -56,74 +55,56 @@ def wrap(monkeypatch, owner, name, change):
     monkeypatch.setattr(owner, name, lambda *x: change(sound(*x), *x))
 
 
-def sample_at_another_temperature(monkeypatch):
-    wrap(monkeypatch, passes._Recorder, "__init__", lambda _, x, t: vars(x).update(_temperature=9))
+def sample_from_a_stale_cache(monkeypatch):
+    def spoilt(made, *_):
+        for layer in next(iter(made.values())).layers:
+            layer.values = -layer.values
+        return made
+
+    wrap(monkeypatch, passes, "prompt_cache", spoilt)
 
 
-def let_turns_see_each_other(monkeypatch):
-    def unmasked(tree, model, sequences):
-        if len(sequences) > 1:
-            tree.inputs["attention_mask"] = tree.inputs["attention_mask"].clamp(min=0)
-        return tree
-
-    wrap(monkeypatch, passes, "_tree", unmasked)
-
-
-def scale_gradients(monkeypatch, factor):
-    def scaled(scores, policy, turns):
-        if scores.logprobs.requires_grad:
-            scores.logprobs.register_hook(lambda gradient: gradient * factor(turns))
-        return scores
-
-    wrap(monkeypatch, common.Policy, "forward", scaled)
-
-
-def average_over_the_micro_batch(monkeypatch):
-    scale_gradients(monkeypatch, lambda turns: 1 / len(turns))
-
-
-def give_nan_at_one_length(monkeypatch):
-    scale_gradients(monkeypatch, lambda turns: torch.nan if len(turns[0].prompt.ids) == 192 else 1)
-
-
-def spoil_one_scripts_loss(monkeypatch):
+def spoil_the_loss(monkeypatch):
     wrap(monkeypatch, graphopd, "extra_loss", lambda x, *_: (x[0] * torch.nan, x[1]))
 
 
-def forget_the_optimiser(monkeypatch):
-    def forgetful(result, folder, policy):
-        policy.optimizer.state.clear()
-        return result
-
-    wrap(monkeypatch, RunFolder, "load_checkpoint", forgetful)
+def tear_the_checkpoint(monkeypatch):
+    wrap(monkeypatch, RunFolder, "save_model", lambda _, x, p: x._checkpoint.write_bytes(b"torn"))
 
 
 def run_out_of_memory(monkeypatch):
-    monkeypatch.setattr(speed, "measure", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(common.Policy, "step", lambda _: torch.empty(1 << 60, dtype=torch.uint8))
 
 
 @pytest.mark.parametrize(
-    "fault, trial",
+    "fault, said",
     [
-        (sample_at_another_temperature, "sampling agrees"),
-        (let_turns_see_each_other, "padding changes nothing"),
-        (average_over_the_micro_batch, "micro batches change nothing"),
-        (give_nan_at_one_length, "gradients are finite"),
-        (spoil_one_scripts_loss, "graphopd.py"),
-        (forget_the_optimiser, "resume"),
-        (run_out_of_memory, "passes"),
+        (sample_from_a_stale_cache, "log-probabilities differ"),
+        (spoil_the_loss, "100% of steps skipped"),
+        (tear_the_checkpoint, "damaged"),
+        (run_out_of_memory, "allocate"),
     ],
 )
-def test_each_trial_can_fail(tmp_path, monkeypatch, capsys, fault, trial):
-    trains = trials.script_trains  # no fault is in the other three scripts
-    monkeypatch.setattr(
-        trials, "script_trains", lambda x, *rest: trains(x, *rest) if x in (grpo, graphopd) else ""
-    )
+def test_it_can_fail(tmp_path, monkeypatch, capsys, fault, said):
     monkeypatch.setattr("gc.collect", lambda: 0)
+    monkeypatch.setitem(presets._TINY_MODEL, "group_size", 2)
     fault(monkeypatch)
-    status, record = check(tmp_path, "--preset", "laptop", "--env", "searchqa")
-    assert status == 1 and not record["holds"] and not record["trials"][trial]["holds"]
-    assert f"FAILED {trial}" in capsys.readouterr().out and record["trials"]["grpo.py"]["holds"]
+    status, record = check(tmp_path, "--preset", "laptop", "--env", "workshop")
+    assert status == 1 and not record["holds"] and said in record["traceback"]
+    assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("shard_size", ["20KB", "1GB"])
+def test_a_downloaded_model_is_found_whole_or_in_shards(models, tmp_path, monkeypatch, shard_size):
+    """As from_pretrained() leaves it in the hub's cache, without its README."""
+    repository = tmp_path / "models--Qwen--Qwen3-1.7B"
+    snapshot = repository / "snapshots" / ("a" * 40)
+    model = AutoModelForCausalLM.from_pretrained(models["qwen3"])
+    model.save_pretrained(snapshot, max_shard_size=shard_size)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert stand_in.on_this_machine("Qwen/Qwen3-1.7B") == str(snapshot)
 
 
 def test_what_cannot_be_checked_is_refused(tmp_path):
@@ -132,12 +113,3 @@ def test_what_cannot_be_checked_is_refused(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="--out"):
         check(tmp_path)
-
-
-def test_the_projection():
-    speed = {"decode_step_seconds": 2, "scored_tokens_a_second": 10, "trained_tokens_a_second": 5}
-    settings = small(updates=4, eval_every=2)  # 6 episodes of 3 turns of 6 tokens, with a KL term
-    update = 3 * (2 * 6 * 2 + 6 * 100 / 10) + 18 * 106 * (1 / 10 + 1 / 5)
-    evaluation = 3 * (6 * 2 + 2 * 100 / 10)
-    hours = speed.hours(speed, settings, rows=4, length=100, tasks=2)
-    assert hours * 3600 == pytest.approx(4 * update + 3 * evaluation)

@@ -20,7 +20,7 @@ from tests.test_docs import PAGES, blocks, commands
 # test_check.py runs `lab check`.
 ELSEWHERE = re.compile(
     r"^(make|source|pip|accelerate) |--preset (gpu|paper)(?!.*--help)|SmolLM|runs/start\b"
-    r"|official|real_games|lab check"
+    r"|official|lab check"
 )
 TRAINING = "--tasks-per-update 2 --group-size 2 --max-turns 3 --minibatch-turns 4 --eval-tasks 2"
 SMALLER = {
@@ -83,7 +83,6 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, capsys):
         pytest.importorskip("gymnasium", reason="needs the gymnasium package")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jobs, "_run", run_jobs)
-    monkeypatch.setattr("lab.warmstart.tiny_model._SAMPLE", 200)
     if page.name == "your-environment.md":
         (tmp_path / "tea.py").write_text(blocks(page, "python")[0], encoding="utf-8")
     if page.name == "runs.md":

@@ -6,12 +6,10 @@ import inspect
 import json
 import re
 import shlex
-import tomllib
 from dataclasses import fields
 
 import pytest
 
-import common
 import graphopd
 import grpo
 from agent_opd.settings import flag, parse_settings
@@ -173,11 +171,6 @@ def test_help_explains_every_flag_and_gives_the_papers_values(script, capsys):
     assert "[paper" not in rows["clip"]
 
 
-@pytest.mark.parametrize("module", [*SCRIPTS, common])
-def test_the_reading_path_is_short(module):
-    assert len(inspect.getsource(module).splitlines()) < 450
-
-
 @pytest.mark.parametrize("script", SCRIPTS[1:])
 def test_every_loop_holds_grpos_lines_in_order(script):
     def lines(function):  # GraphOPD also counts its steps
@@ -189,27 +182,3 @@ def test_every_loop_holds_grpos_lines_in_order(script):
 
     remaining = iter(lines(script.main))
     assert [line for line in lines(grpo.main) if line not in remaining] == []
-
-
-def test_imports_point_down_the_table_of_layers():
-    table = read(ROOT / "docs" / "contributing.md").split("| Layer |")[1].split("\n\n")[0]
-    rows = [re.findall(r"`(\w+)", row) for row in table.splitlines()[2:]]
-    scripts = {script.__name__ for script in SCRIPTS}
-    layer = {name: depth for depth, row in enumerate(rows) for name in row or scripts}
-    for path in SOURCES + GUARDS + RECIPES + TOOLS + WORLDS:
-        own, nodes = (
-            path.relative_to(ROOT).parts[0].split(".")[0],
-            [*ast.walk(ast.parse(read(path)))],
-        )
-        names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        names += [x.name for node in nodes if isinstance(node, ast.Import) for x in node.names]
-        imported = {name.split(".")[0] for name in names}
-        imported -= {"envs"} if path.name in ("env.py", "_player.py") else set()
-        assert all(layer[name] >= layer[own] for name in imported & set(layer)), path
-        assert not (own in scripts and imported & scripts), path
-        assert not (own == "worlds" and "torch" in imported), path
-
-
-def test_every_module_is_packaged():
-    packaged = tomllib.loads(read(ROOT / "pyproject.toml"))["tool"]["setuptools"]["py-modules"]
-    assert sorted(packaged) == sorted(path.stem for path in SOURCES)

@@ -19,7 +19,7 @@ import common
 import graphopd
 import grpo
 import uniopsd
-from agent_opd import experiment, runfolder, signals
+from agent_opd import experiment, outputs, signals
 from agent_opd.loading import TINY_MODELS
 from agent_opd.settings import parse_settings
 from agent_opd.stepping import Worlds
@@ -96,7 +96,7 @@ def test_a_stop_at_any_write_loses_only_the_work_since_the_last_save(
         monkeypatch.setattr(owner, name, write)
 
     failing(safetensors.torch, "save_file", torn=1)
-    failing(runfolder, "_flush")
+    failing(outputs, "flush")
     failing(Path, "replace")
     failing(Path, "rename")
     reached = []
@@ -111,7 +111,7 @@ def test_a_stop_at_any_write_loses_only_the_work_since_the_last_save(
             assert error is fault or "No space left. Make room" in str(error)
         with safe_open(tmp_path / "checkpoint" / "state.safetensors", "pt") as file:
             reached.append(file.metadata()["progress"][:12])
-    assert reached == sorted(reached) and failures >= {"save_file", "_flush", "replace"}
+    assert reached == sorted(reached) and failures >= {"save_file", "flush", "replace"}
     assert record(tmp_path) == straight and not list(tmp_path.rglob("*.partial"))
     assert not list(tmp_path.rglob(".hidden"))
 

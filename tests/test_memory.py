@@ -17,7 +17,9 @@ import sdar
 import smrc_sd
 import uniopsd
 from agent_opd import estimate, loading, memory
-from agent_opd.settings import ENVS, make_settings, parse_settings
+from agent_opd.settings import make_settings, parse_settings
+from envs import BUILT_IN
+from lab.check.stand_in import SHAPES
 from tests.helpers import (
     SCRIPTS,
     distance,
@@ -54,7 +56,7 @@ BY_SCRIPT = {
 }
 
 
-@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize("env", BY_ENV)
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
 def test_the_paper_preset(script, env):
     expected = PAPER | dict(zip(COLUMNS.split(), BY_ENV[env], strict=True)) | BY_SCRIPT[script]
@@ -212,8 +214,8 @@ def test_models_that_reshape_their_logits(
     turn = sample_batch(policy)[0].turns[0]
     expected = token_by_token(policy, turn.prompt.ids, turn.reply_ids)
     assert torch.allclose(turn.logprobs, expected, atol=1e-4)
-    monkeypatch.setattr(loading, "logits_of", lambda m, hidden: m.get_output_embeddings()(hidden))
-    assert "logits_of" in refusal("--model", model)
+    monkeypatch.setattr(loading, "as_the_model_scales", lambda logits, _: logits)
+    assert "as_the_model_scales" in refusal("--model", model)
 
 
 @pytest.mark.parametrize("sizes", [(1, 2, 1, 1, 1), (3, 3, 4, 2, 5), (2, 5, 7, 100, 3)])
@@ -263,17 +265,19 @@ def test_a_large_model_is_announced_before_it_loads_and_no_memory_names_the_flag
 
 
 def test_the_presets_fit_their_cards_by_the_estimate():
-    from benchmarks.memory import QWEN
-
     def gibibytes(model, preset, bfloat16=True, **chosen):
-        every = (make_settings(graphopd.Settings, preset, env=env, **chosen) for env in ENVS)
+        every = (make_settings(graphopd.Settings, preset, env=env, **chosen) for env in BUILT_IN)
         every = (replace(x, rollout_batch=8) for x in every)  # a run lowers it to what fits
         return (
-            max(estimate.needs(QWEN[model], x, bfloat16, x.lora_rank).peak for x in every) / 2**30
+            max(
+                estimate.needs(SHAPES[f"Qwen/{model}"], x, bfloat16, x.lora_rank).peak
+                for x in every
+            )
+            / 2**30
         )
 
     assert gibibytes("Qwen3-1.7B", "gpu", bfloat16=False) < 14.5  # a T4 has 15.0
     assert (
-        gibibytes("Qwen2.5-3B", "paper") < 78
-        and gibibytes("Qwen2.5-7B", "paper", lora_rank=16) < 78
+        gibibytes("Qwen2.5-3B-Instruct", "paper") < 78
+        and gibibytes("Qwen2.5-7B-Instruct", "paper", lora_rank=16) < 78
     )

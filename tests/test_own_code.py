@@ -10,14 +10,13 @@ from difflib import SequenceMatcher
 import numpy as np
 import pytest
 import torch
-from lab.files import make_folder, output_file
 
 import common
 import grpo
 from agent_opd import checks, experiment
 from agent_opd.env_loading import make_env
 from agent_opd.worlds import InputError
-from tests.helpers import FLAGS, ROOT, make_episode, make_turn, read_log, small, train
+from tests.helpers import ROOT, make_episode, make_turn, read_log, small, train
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 ODD = """
@@ -92,17 +91,6 @@ def test_similar_anchors_are_difflibs(similarity):
     assert common.anchors(batch, similarity) == expected
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "script.py", "model/config.json", "adapter"])
-def test_the_lab_keeps_off_a_runs_own_files(tmp_path, name):
-    (tmp_path / "model").mkdir()
-    for file in ("config.json", "script.py", "metrics.jsonl"):
-        (tmp_path / file).touch()
-    for claim in (make_folder, lambda path: output_file(str(path), path)):
-        with pytest.raises(InputError, match="belongs to a run"):
-            claim(tmp_path / name)
-    assert output_file("", tmp_path / "report.html") == tmp_path / "report.html"
-
-
 def test_an_out_that_cannot_be_written_is_found_before_the_model_loads(refusal, tmp_path):
     (tmp_path / "runs").touch()
     assert "cannot write to" in refusal("--out", "runs/a/b", "--model", "./nowhere")
@@ -117,14 +105,3 @@ def test_the_labs_help_may_be_piped_to_a_reader_that_has_left():
     done = subprocess.run(command, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert not done.stderr
-
-
-@posix
-def test_an_out_with_accents_under_the_c_locale(tmp_path):
-    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    out = bytes(tmp_path) + "/größe".encode()
-    twice = "import grpo, experiment as e, sys\nfor _ in 'ab':\n e.launch(grpo.main, grpo.Settings)"
-    command = [sys.executable, "-c", f"{twice}; sys.argv += ['--resume', '--updates', '2']"]
-    command += [*FLAGS, "--env", "searchqa", "--out", out]
-    subprocess.run(command, cwd=ROOT, env=os.environ | locale, check=True, capture_output=True)
-    assert len(read_log(os.fsdecode(out))) == 3

@@ -10,9 +10,11 @@ import transformers
 import common
 import grpo
 from agent_opd import estimate, loading, passes
+from agent_opd.chat import Prompt
 from agent_opd.settings import Settings, make_settings, parse_settings
 from envs import SearchQA
-from tests.helpers import load_policy, sample_batch, small, take_gradient, train
+from lab.check.command import sampling_gap
+from tests.helpers import load_policy, sample_batch, save_random_model, small, take_gradient, train
 
 PROMPTS = [[5, 6, 7, 8, 9, 10], [5, 6, 7, 11], [5, 6, 7, 8, 9, 10], [12, 6], [5, 6, 7, 8]]
 REPLIES = [[20, 21, 22], [20], [20, 21, 23], [24, 25], [9, 10, 20]]
@@ -35,19 +37,25 @@ def random_model(architecture, **config):
     ],
 )
 @torch.no_grad()
-def test_packed_turns_are_read_and_continued_as_each_is_alone(architecture, config, as_tree):
+def test_packed_turns_are_read_and_continued_as_each_is_alone(
+    models, architecture, config, as_tree
+):
     model, settings = random_model(architecture, **config), small(max_new_tokens=4)
 
     def alone(prompt, reply):
         return model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
 
-    hidden = passes.hidden_states(model, PROMPTS, REPLIES, settings)
-    expected = torch.cat(list(map(alone, PROMPTS, REPLIES)))
-    assert torch.allclose(passes.logits(model, hidden, settings), expected, atol=1e-4)
-    sampled = passes.generate(model, PROMPTS, [2], 1.0, settings)
-    for prompt, reply, known in zip(PROMPTS, sampled, passes._known_logprobs(sampled), strict=True):
-        expected = alone(prompt, reply).log_softmax(-1)[range(len(reply)), reply]
-        assert torch.allclose(known, expected, atol=1e-4)
+    def picked(prompt, reply):
+        return alone(prompt, reply).log_softmax(-1)[range(len(reply)), reply]
+
+    policy = common.Policy(
+        model, load_policy(small(model=models["qwen2"])).chat.tokenizer, settings
+    )
+    pairs = zip(PROMPTS, REPLIES, strict=True)
+    turns = [common.Turn(None, Prompt("", "", p), r, "", "", True, None) for p, r in pairs]
+    expected = torch.cat(list(map(picked, PROMPTS, REPLIES)))
+    assert torch.allclose(policy.forward(turns).logprobs, expected, atol=1e-4)
+    assert sampling_gap(policy, turns) < 1e-4
     places = {place for path in passes._tree(model, PROMPTS).paths for place in path}
     assert (len(places) < sum(map(len, PROMPTS))) == as_tree
 
@@ -92,10 +100,11 @@ def test_a_cpu_computes_in_bfloat16_only_where_it_pays(monkeypatch, native, widt
 def test_a_run_keeps_its_dtype_on_another_processor(models, tmp_path, monkeypatch, native):
     monkeypatch.setattr(loading, "_WIDE", 1)
     monkeypatch.setattr(loading, "_has_bfloat16_instructions", lambda: native)
-    whole = train(grpo, tmp_path / "whole", model=models["qwen3"], updates=2)
-    train(grpo, run := tmp_path / "run", model=models["qwen3"])
+    model = save_random_model(tmp_path / "model", "qwen3", torch.bfloat16)
+    whole = train(grpo, tmp_path / "whole", model=model, updates=2)
+    train(grpo, run := tmp_path / "run", model=model)
     monkeypatch.setattr(loading, "_has_bfloat16_instructions", lambda: not native)
-    resumed = train(grpo, run, model=models["qwen3"], updates=2, resume=True, dtype="auto")
+    resumed = train(grpo, run, model=model, updates=2, resume=True, dtype="auto")
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
     stored = json.loads((run / "config.json").read_text())["settings"]
     assert stored["dtype"] == ("bfloat16" if native else "float32")

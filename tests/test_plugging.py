@@ -11,7 +11,7 @@ import envs
 import graphopd
 import grpo
 import smrc_sd
-from agent_opd import experiment, passes
+from agent_opd import experiment
 from agent_opd.env_loading import make_env
 from agent_opd.settings import ENVS, Settings, make_settings, parse_settings
 from agent_opd.worlds import InputError
@@ -205,17 +205,17 @@ def test_a_small_batch_gets_smaller_steps_unless_a_flag_says(refusal):
     assert parse_settings(grpo.Settings, [*FLAGS, "--minibatch-turns", "64"]).minibatch_turns == 64
 
 
-def test_rounding_does_not_set_the_mask(models):
+def test_rounding_counts_as_no_divergence_and_does_not_set_the_mask(models):
     settings = small(graphopd.Settings, model=models["qwen3"], dtype="bfloat16", group_size=4)
     policy = load_policy(settings)
     batch = sample_batch(policy)
-    noise = passes._rounding_noise(policy, common.turns_of(batch))
+    noise = experiment.rounding_noise(policy, batch)
 
     def masks(has_moved, noise):
         credits, _ = graphopd.credit(batch, policy.score, settings, {})
         minibatch = common.MiniBatch(batch, [])
         graphopd.assign_masks(minibatch, credits, policy.score, has_moved, settings, noise)
-        return [credit.diagnostics["mask"] for credit in credits.values()]
+        return [(x.diagnostics["mask"], x.diagnostics["divergence"]) for x in credits.values()]
 
     still = masks(False, 0)
     assert masks(True, noise) == still != masks(True, 0)  # the weights have not moved

@@ -1,25 +1,35 @@
-"""Programs written for fe29582 go on working, and what it stored opens and resumes.
+"""Programs written for earlier releases work after the changelog's one step, and what those
+releases stored opens and resumes.
 
-released/interface.txt is what interface.py printed of that commit. released/run is one update of
-its graphopd.py, with a random model of 8,000 parameters in the tiny model's place.
+released/run is one update of fe29582's graphopd.py, with a random model of 8,000 parameters in the
+tiny model's place. released/edited is one of an edited copy of f5297dc's grpo.py, and
+released/comparison holds f5297dc's `lab compare`, both from that model. released/scripts are
+f5297dc's five.
 """
 
 import json
 import shutil
+import subprocess
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 import graphopd
+from agent_opd.runconfig import read_config
 from agent_opd.settings import parse_settings
 from lab.__main__ import main as lab
+from lab.compare import jobs
 from lab.scripts import load_script
-from tests.helpers import ROOT, distance, read_log, train
+from tests.helpers import ROOT, SCRIPTS, distance, files_in, read_log, train
+from tests.test_docs import blocks
 
 RELEASED = ROOT / "tests" / "released"
-# What that commit logged when it resumed the run.
+# What each commit logged when it resumed its own run.
 SECOND_UPDATE = {"train/entropy": 6.142459, "train/grad_norm": 2.57870e-4}
 SECOND_UPDATE |= {"credit/divergence": 1.9592e-4, "train/cut_off_share": 0.875}
+SECOND_OF_EDITED = {"train/entropy": 6.141998, "credit/is_new": 0.5, "train/learning_rate": 3e-5}
+SIZES = {"max_turns": 8, "max_new_tokens": 16, "group_size": 4, "minibatch_turns": 16}
+needs_sed = pytest.mark.skipif(not shutil.which("sed"), reason="needs sed")
 
 
 @pytest.fixture
@@ -27,27 +37,67 @@ def run(tmp_path):
     return shutil.copytree(RELEASED / "run", tmp_path / "run")
 
 
-def test_a_copy_of_a_released_script_learns_what_todays_does(run, tmp_path):
-    copied = load_script(str(run / "script.py"))
-    chosen = {"max_turns": 8, "max_new_tokens": 16, "group_size": 4, "minibatch_turns": 16}
-    chosen |= {"kl_estimator": "k3", "distill_coef": 0.5}
-    weights = train(copied, tmp_path / "copied", **chosen)
-    assert distance(weights, train(graphopd, tmp_path / "todays", **chosen)) == 0
-    assert read_log(tmp_path / "copied")[-1]["distill/loss"] > 0
+def upgraded(script, folder, name="my_rule.py"):
+    shutil.copy(script, folder / "my_rule.py")
+    subprocess.run(["bash", "-c", blocks(ROOT / "CHANGELOG.md", "sh")[0]], cwd=folder, check=True)
+    return load_script(str((folder / "my_rule.py").rename(folder / name)))
 
 
-def test_a_stored_run_resumes_as_it_began(run, monkeypatch):
+@needs_sed
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
+def test_a_copy_of_a_released_script_learns_what_todays_does(script, tmp_path):
+    copied = upgraded(RELEASED / "scripts" / f"{script.__name__}.py", tmp_path)
+    todays = train(script, tmp_path / "todays", **SIZES)
+    used = read_config(tmp_path / "todays")["settings"]
+    same = {name: used[name] for name in vars(copied.Settings()) if name != "out"}
+    assert distance(train(copied, tmp_path / "copied", **same), todays) == 0
+
+
+@needs_sed
+def test_a_stored_run_resumes_as_it_began_with_todays_script_or_its_own(run, tmp_path, monkeypatch):
     monkeypatch.setattr("agent_opd.loading._has_bfloat16_instructions", lambda: True)
-    monkeypatch.setattr("agent_opd.loading._WIDE", 1)  # so a new run would now compute in bfloat16
-    before = json.loads((run / "config.json").read_text())["settings"]
-    flags = ["--resume", "--out", str(run), "--updates", "2"]
-    graphopd.main(parse_settings(graphopd.Settings, flags))
-    last, after = read_log(run)[-1], json.loads((run / "config.json").read_text())["settings"]
-    assert {name: last[name] for name in SECOND_UPDATE} == pytest.approx(SECOND_UPDATE, rel=0.01)
-    assert {name for name in before if before[name] != after[name]} == {"resume", "out", "updates"}
+    monkeypatch.setattr("agent_opd.loading._WIDE", 1)  # so a new run would compute in bfloat16
+    before = read_config(run)["settings"]
+    for script in (graphopd, upgraded(run / "script.py", tmp_path, "graphopd.py")):
+        folder = shutil.copytree(run, tmp_path / script.__name__)
+        script.main(parse_settings(script.Settings, f"--resume --out {folder} --updates 2".split()))
+        last, after = read_log(folder)[-1], read_config(folder)["settings"]
+        assert {x: last[x] for x in SECOND_UPDATE} == pytest.approx(SECOND_UPDATE, rel=0.01)
+        assert {name for name in before if before[name] != after[name]} == {
+            "resume",
+            "out",
+            "updates",
+        }
 
 
-def test_a_stored_run_opens_in_the_lab_and_its_model_in_transformers(run):
+@needs_sed
+def test_a_run_of_an_edited_script_resumes_though_its_shipped_model_has_gone(tmp_path):
+    run = shutil.copytree(RELEASED / "edited", tmp_path / "run")
+    script = upgraded(run / "script.py", tmp_path, "novelty.py")
+    script.main(parse_settings(script.Settings, ["--resume", "--out", str(run), "--updates", "2"]))
+    last = read_log(run)[-1]
+    assert {x: last[x] for x in SECOND_OF_EDITED} == pytest.approx(SECOND_OF_EDITED, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["run", "edited"])
+def test_a_stored_run_opens_in_the_lab_and_its_model_in_transformers(name, tmp_path):
+    run = shutil.copytree(RELEASED / name, tmp_path / name)
     lab(["report", str(run), "--warm-batches", "0"])
     assert read_log(run, "episodes.jsonl")[0]["task"]["text"] in (run / "report.html").read_text()
+    for _ in range(2):  # an audit replaces an audit
+        lab(["audit", str(run), "--rollouts", "2", "--scripts", str(run / "script.py")])
+    turn, *_ = json.loads((run / "audit.json").read_text())["episodes"][0]["turns"]
+    assert str(run / "script.py") in turn["scores"]
     assert AutoModelForCausalLM.from_pretrained(run / "model").config.hidden_size == 8
+
+
+def test_a_stored_comparison_trains_nothing_again(tmp_path, monkeypatch):
+    folder = shutil.copytree(RELEASED / "comparison", tmp_path / "comparison")
+    (run,) = folder.glob("arms/*/seed0")
+    before, asked, table = files_in(run), [], (folder / "comparison.md").read_text()
+    flags = ["--env", "searchqa", "--preset", "laptop", "--tasks-per-update", "2", "--group-size", "2", "--updates", "1"]
+    monkeypatch.setattr(jobs, "_run", lambda waiting, _: asked.extend(waiting))
+    for _ in range(2):
+        lab(["compare", "grpo.py", "--seeds", "1", *flags, "--out", str(folder)])
+    assert not asked and files_in(run) == before
+    assert (folder / "comparison.md").read_text() == table

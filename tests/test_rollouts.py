@@ -8,10 +8,11 @@ from peft.tuners.lora import LoraLayer
 
 import common
 import grpo
-from agent_opd import estimate, experiment, passes, stepping
+from agent_opd import console, estimate, passes, stepping
 from agent_opd.chat import Prompt
-from agent_opd.settings import ENVS, Settings, make_settings, parse_settings
-from envs import AlfWorld
+from agent_opd.settings import Settings, make_settings, parse_settings
+from envs import BUILT_IN, AlfWorld
+from lab.check.command import sampling_gap
 from lab.check.stand_in import SHAPES
 from tests.helpers import distance, load_policy, nudge, read_log, small, train
 
@@ -20,15 +21,15 @@ PROMPTS = [Prompt("", "", list(range(5, 9 + n))) for n in range(7)]
 
 def with_memory_for(rows, monkeypatch):
     """Returns the sizes that generate() is asked for."""
-    asked, generate = [], passes.generate
+    asked, generate = [], common.Policy._generate
 
-    def limited(model, prompts, *more):
+    def limited(policy, prompts, temperature):
         asked.append(len(prompts))
         if len(prompts) > rows:
             raise torch.OutOfMemoryError
-        return generate(model, prompts, *more)
+        return generate(policy, prompts, temperature)
 
-    monkeypatch.setattr(passes, "generate", limited)
+    monkeypatch.setattr(common.Policy, "_generate", limited)
     return asked
 
 
@@ -62,7 +63,7 @@ def test_a_large_models_batch_is_sized_to_the_free_memory(models, tmp_path, monk
     assert "To fit in memory" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize("env", BUILT_IN)
 @pytest.mark.parametrize("gibibytes, bfloat16", [(14.5, False), (14.5, True), (39, True)])
 def test_the_gpu_preset_takes_the_largest_batch_that_fits(env, gibibytes, bfloat16):
     def share(rows):
@@ -107,7 +108,7 @@ def test_a_reply_stops_after_its_action(models, monkeypatch, kept, dropped):
     policy.model.get_output_embeddings().register_forward_hook(dictate)
     reply, longer = policy.sample(PROMPTS[:2], 1.0)
     assert reply == (chat.encode(kept) if dropped else wanted) and longer == other
-    assert reply.complete == bool(dropped) and len(reply.logprobs) == len(reply)
+    assert chat.has_action(reply) == bool(dropped)
 
 
 def test_only_the_gpu_preset_stops_replies_and_only_in_our_environments():
@@ -117,30 +118,36 @@ def test_only_the_gpu_preset_stops_replies_and_only_in_our_environments():
     assert stops("gpu", "webshop") and not (stops("paper", "webshop") or stops("gpu", "a.py:B"))
 
 
-def test_adapters_are_sampled_merged_and_the_base_is_untouched(models):
-    policy = load_policy(small(model=models["qwen3"], lora_rank=2, dtype="bfloat16"))
+@pytest.mark.parametrize("dtype, rounding", [("float32", 1e-5), ("bfloat16", 0.02)])
+def test_the_model_that_samples_has_its_adapters_and_is_the_one_scored(models, dtype, rounding):
+    policy = load_policy(small(model=models["qwen3"], lora_rank=2, dtype=dtype))
     nudge(policy, 0.1)
-    before, calls = {n: x.clone() for n, x in policy.model.state_dict().items()}, []
-    for layer in policy.model.modules():
-        if isinstance(layer, LoraLayer):
-            layer.register_forward_hook(lambda *_: calls.append(1))
-    replies = policy.sample(PROMPTS, 1.0)
-    assert not calls and not passes._known_logprobs(replies)  # training scores them itself
-    after = policy.model.state_dict()
-    assert before.keys() == after.keys() and all(torch.equal(before[n], after[n]) for n in before)
-    turns = [
-        common.Turn(None, p, r, "", "", True, None) for p, r in zip(PROMPTS, replies, strict=True)
-    ]
-    sampled = torch.cat([reply.logprobs for reply in replies])
-    near, far = (torch.cat(x.score(turns)) - sampled for x in (policy, policy.start))
-    assert near.abs().mean() < far.abs().mean() / 10
+    layer, calls = next(x for x in policy.model.modules() if isinstance(x, LoraLayer)), []
+    with layer.register_forward_hook(lambda *_: calls.append(1)):
+        policy.sample(PROMPTS, 1.0)
+    turns = [common.Turn(None, prompt, [], "", "", True, None) for prompt in PROMPTS]
+    assert len(calls) > 2 and sampling_gap(policy, turns) < rounding
+    policy.score = policy.start.score
+    assert sampling_gap(policy, turns) > 0.1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_cache_is_kept_in_the_type_that_attention_uses(models, dtype):
+    policy = load_policy(small(model=models["qwen3"], dtype=dtype))
+    caches, make = [], passes.prompt_cache
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "prompt_cache", lambda *x: caches.append(make(*x)) or caches[-1])
+        policy.sample(PROMPTS, 1.0)
+    ((cache,),) = (each.values() for each in caches)
+    assert cache.get_seq_length() > len(PROMPTS[-1].ids)
+    assert {x.dtype for y in cache.layers for x in (y.keys, y.values)} == {getattr(torch, dtype)}
 
 
 def test_a_run_shows_its_progress_and_its_expected_end(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(stepping, "_SECONDS_BETWEEN_REPORTS", 0)
     train(grpo, tmp_path, updates=3)
     printed = capsys.readouterr().out
-    assert "playing: 2 turns so far, 2 episodes to finish" in printed.partition("evaluation")[0]
+    assert "playing: 2 turns so far, 2 episodes at once" in printed.partition("evaluation")[0]
     assert len(re.findall(r"(?m)^At this pace, the run ends in \d+ min", printed)) == 1
-    history = [{"update": 0, "time/eval": 100}, {"update": 1, "time/update": 7}]
-    assert experiment._seconds_left(small(updates=11, eval_every=5), history) == 10 * 7 + 3 * 100
+    history = [{"update": 0, "time/eval": 600}, {"update": 1, "time/update": 60}]
+    assert f"in {10 * 1 + 3 * 10} min" in console.end_line(history, updates=11, eval_every=5)

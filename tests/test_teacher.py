@@ -19,7 +19,7 @@ GIVE_UP = "<answer>nobody</answer>"
 @pytest.fixture(scope="module")
 def answers():
     env = SearchQA()
-    return {task.text: env.reference_path(task)[-1] for task in env.tasks("test")}
+    return {task.text: env.reference_path(task)[-1] for task in env.tasks("validation")}
 
 
 def check(tmp_path, monkeypatch, reply_to):
@@ -78,3 +78,15 @@ def test_tasks_without_paths_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="reference path"):
         lab(["teacher", *FLAGS, "--out", str(tmp_path / "check")])
     assert not (tmp_path / "check").exists()
+
+
+@pytest.mark.parametrize("splits", [("train", "validation"), ("train",)])
+def test_the_verdict_never_rests_on_test_tasks(monkeypatch, splits):
+    def tasks(env, split, known=SearchQA.tasks):
+        if split not in (*splits, "test"):
+            raise InputError(f"no {split} split")
+        return known(env, split)
+
+    monkeypatch.setattr(SearchQA, "tasks", tasks)
+    trial = teacher._Trial(env := SearchQA(), teacher.parse(FLAGS))
+    assert trial.split == splits[-1] and set(trial.walks) <= set(env.tasks(splits[-1]))

@@ -13,14 +13,24 @@ import graphopd
 import grpo
 from agent_opd.settings import parse_settings
 from agent_opd.worlds import InputError
-from envs import AlfWorld, SearchQA, Task
+from envs import AlfWorld, Env, SearchQA, Task
 from lab.__main__ import main as lab
 from lab.privileged import replay, swapped
 from lab.warmstart import command as warmstarts
+from lab.warmstart import imitation
 from lab.warmstart.command import warmstart
-from lab.warmstart.lessons import Lessons
+from lab.warmstart.lessons import Lessons, reply_for
 from lab.warmstart.transcripts import read_wins
-from tests.helpers import FLAGS, distance, read_log, small, train, write_games, write_rows
+from tests.helpers import (
+    FLAGS,
+    distance,
+    load_policy,
+    read_log,
+    small,
+    train,
+    write_games,
+    write_rows,
+)
 
 NO_PATHS = """
 from envs import Env, Observation, Task
@@ -75,9 +85,9 @@ def test_without_a_validation_split_tasks_that_were_never_reached_are_played(
         return known
 
     known, trained, played = SearchQA().tasks("train"), set(), []
-    turn, play = warmstarts._turn, warmstarts.play_once
+    turn, play = imitation.as_turn, warmstarts.play_once
     monkeypatch.setattr(SearchQA, "tasks", only_training)
-    monkeypatch.setattr(warmstarts, "_turn", lambda *x: trained.add(x[2].task) or turn(*x))
+    monkeypatch.setattr(imitation, "as_turn", lambda *x: trained.add(x[2].task) or turn(*x))
     monkeypatch.setattr(warmstarts, "play_once", lambda *x: played.extend(x[2]) or play(*x))
     warmstart("searchqa", str(tmp_path), steps=2, model=models["qwen3"], eval_tasks=4)
     assert "On training tasks that were not shown" in capsys.readouterr().out
@@ -177,6 +187,7 @@ def test_only_the_wins_of_a_run_or_an_evaluation_are_imitated(tmp_path, question
         ({"turns": [3]}, "turn"),
         ({"turns": [{"said": "hello"}]}, "action"),
         ({"turns": [{"action": "<answer>no</answer>"}]}, "do not win"),
+        ({"turns": [{"reply": "I give up."}]}, "badly formed"),
         ({"won": "perhaps"}, "true or false"),
         ({"task": None}, 'no "task"'),
         ({"task": "unknown"}, "no training task"),
@@ -210,7 +221,7 @@ def test_a_chat_model_is_warmed_and_the_printed_command_trains_it(
     chosen = {"model": models["qwen3"], "episodes": str(path), "lora_rank": lora_rank}
     warmstart("searchqa", str(out), steps=3, eval_tasks=2, **chosen)
     printed = capsys.readouterr().out
-    assert "won episodes on 1 training task" in printed and "flaws" not in printed
+    assert "won episodes on 1 training task" in printed
     assert "On validation tasks: 0.0% valid replies, success 0.0% (0 of 2" in printed
     assert "little without wins" in printed
     weights = load_file(out / "model.safetensors")
@@ -220,18 +231,6 @@ def test_a_chat_model_is_warmed_and_the_printed_command_trains_it(
     assert read_log(f"{out}-run")[-1]["update"] == 1
 
 
-@pytest.mark.parametrize(
-    "chosen, flawed", [({}, True), ({"flaws": "off"}, False), ({"demonstrations": 5}, False)]
-)
-def test_flaws_are_planted_only_in_a_demonstration_model(
-    tmp_path, capsys, monkeypatch, chosen, flawed
-):
-    monkeypatch.setattr("lab.warmstart.tiny_model._SAMPLE", 100)
-    monkeypatch.setattr("lab.warmstart.command.shuffled", lambda stream, _: stream)
-    warmstart("searchqa", str(tmp_path), steps=1, eval_tasks=1, **chosen)
-    assert ("planted flaws" in capsys.readouterr().out) == flawed
-
-
 def test_invalid_replies_bring_the_advice_to_warm_start(models, tmp_path, capsys):
     train(grpo, tmp_path / "run", model=models["qwen2"])
     assert capsys.readouterr().out.count("python -m lab warmstart --model") == 1
@@ -239,3 +238,43 @@ def test_invalid_replies_bring_the_advice_to_warm_start(models, tmp_path, capsys
         flags = ["--model", model, "--preset", "laptop", "--eval-tasks", "2", "--max-turns", "1"]
         lab(["evaluate", *flags, "--out", str(tmp_path / str(count))])
         assert capsys.readouterr().out.count("python -m lab warmstart --model") == count
+
+
+@pytest.mark.parametrize(
+    "prefill, reply",
+    [
+        ("assistant\n", "<think>So.</think><action>go</action>"),
+        ("<think>\n", "So.</think><action>go</action>"),
+        ("<think>\n\n</think>\n\n", "So.<action>go</action>"),
+    ],
+)
+def test_a_template_and_a_reply_hold_one_thought_together(prefill, reply):
+    assert reply_for(Env(), "go", "So.", prefill) == reply
+    whole = prefill + reply_for(Env(), "go", "", prefill)
+    assert whole.count("<think>") == whole.count("</think>") == 1
+
+
+def test_the_end_token_that_is_taught_is_the_one_that_ends_a_message(models):
+    policy = load_policy(small(model=models["qwen2"]))
+    lessons, (example,) = examples("searchqa", 1)
+    last = imitation.as_turn(lessons.env, policy, example).reply_ids[-1]
+    assert policy.chat.tokenizer.decode(last) == "<|im_end|>" and last != policy.chat.end_ids[0]
+
+
+def test_an_observation_is_never_cut(models, tmp_path):
+    with pytest.raises(InputError, match="observation .* too long .* --max-prompt-tokens"):
+        warmstart(
+            "alfworld", str(tmp_path / "start"), 1, model=models["qwen2"], max_prompt_tokens=99
+        )
+    assert not (tmp_path / "start").exists()
+
+
+def test_a_transcripts_turns_are_taught_or_counted(tmp_path, capsys):
+    env = AlfWorld()
+    task = env.tasks("train")[0]
+    turns = [{"reply": "Hm", "valid": False}]
+    turns += [{"reply": f"<action>{action}</action>"} for action in env.reference_path(task)]
+    path = write_rows(tmp_path / "wins.jsonl", [{"task": task.id, "turns": turns}])
+    (shown,) = read_wins(str(path), env, [task], "")[task]
+    assert shown.replies[0] is None and all(env.parse(reply)[1] for reply in shown.replies[1:])
+    assert f"1 of {len(turns)} turns are marked as badly formed" in capsys.readouterr().out

@@ -44,8 +44,7 @@ def compare(argv: Sequence[str]) -> None:
     for name, beginning in comparison.BEGINNINGS.items():
         outputs.require_own(folder / name, beginning)
 
-    differences = _differences(arms)
-    console.say("\n".join(differences))
+    console.say("\n".join(_differences(arms, [runconfig.recorded(arm.settings) for arm in arms])))
     seeds = range(options.seeds)
     runs = {
         arm.name: [Job(arm, n, folder / _MARK / _slug(arm.name) / f"seed{n}") for n in seeds]
@@ -55,7 +54,8 @@ def compare(argv: Sequence[str]) -> None:
     paths = {name: [job.folder for job in of_arm] for name, of_arm in runs.items()}
     with outputs.locked(folder):
         jobs.finish(by_seed, options.jobs)
-        comparison.write(paths, differences, folder)
+        stored = [runconfig.read_config(of_arm[0])["settings"] for of_arm in paths.values()]
+        comparison.write(paths, _differences(arms, stored), folder)
 
 
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -96,7 +96,8 @@ def _arm(text: str, shared_flags: list[str], shared: Settings) -> Arm:
     name = named[1] if named else " ".join([path.stem, *own_flags])
     if equalising:
         console.say(f"For equal terms, {name} gives up its own defaults for {' '.join(equalising)}")
-    return Arm(name, path, flags, parse_settings(cls, flags))
+    typed = re.findall(r"--(?:no-)?([\w-]+)", " ".join(shared_flags + own_flags))
+    return Arm(name, path, flags, parse_settings(cls, flags), {x.replace("-", "_") for x in typed})
 
 
 def _refuse_per_run_flags(flags: list[str]) -> None:
@@ -118,9 +119,9 @@ def _check(arms: list[Arm]) -> None:
                 raise InputError(f"the arms must play the same tasks, but differ in {flag(name)}.")
 
 
-def _differences(arms: list[Arm]) -> list[str]:
+def _differences(arms: list[Arm], settings: list[dict]) -> list[str]:
     """Every setting in which the arms differ, including those that only some of them have."""
-    values = [runconfig.recorded(arm.settings) for arm in arms]
+    values = [own | dict.fromkeys(["out", "resume", "device"]) for own in settings]
     if all(own == values[0] for own in values):
         return ["The arms have equal settings."]
     lines = ["The arms have equal settings, except:"]

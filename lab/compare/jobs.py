@@ -1,5 +1,6 @@
 """Bring many training runs to their end, a few at a time, reusing those that are still valid."""
 
+import filecmp
 import hashlib
 import os
 import signal
@@ -16,8 +17,8 @@ import torch
 import common
 from agent_opd import console, env_loading, outputs
 from agent_opd.console import flag
-from agent_opd.loading import choose_device
-from agent_opd.runconfig import changed_setting, read_config
+from agent_opd.loading import choose_device, shipped_model
+from agent_opd.runconfig import changed_setting, read_config, recorded
 from agent_opd.runfolder import RunFolder
 from agent_opd.settings import Settings
 from agent_opd.worlds import InputError, user_path
@@ -33,6 +34,7 @@ class Arm:
     script: Path
     flags: list[str]
     settings: Settings  # what the flags come to
+    typed: set[str]  # the settings that the user gave
 
 
 @dataclass
@@ -78,16 +80,23 @@ class Job:
     def note_code(self) -> None:
         outputs.write_texts(self.folder.parent, {self.noted_code.name: self.code()})
 
-    def adopt_if_older(self) -> None:
+    @property
+    def is_older(self) -> bool:
         """Before the "2:", a fingerprint covered a common.py that no later release has. Such a run
         still counts, if its script and inputs are as they were."""
-        if self.started and self.noted_code.is_file() and ":" not in self.noted_code.read_text():
-            script, then = self.arm.script, self.noted_code.stat().st_mtime
-            same = upgraded((self.folder / "script.py").read_bytes()) == script.read_bytes()
-            same |= is_shipped(script) and read_config(self.folder)["method"] == script.stem
-            if same and all(x.stat().st_mtime <= then for x in chain(*self.inputs())):
-                console.say(f"{self} is from an earlier release, and counts as it is.")
-                self.note_code()
+        if not (self.started and self.noted_code.is_file()) or ":" in self.noted_code.read_text():
+            return False
+        script, then = self.arm.script, self.noted_code.stat().st_mtime
+        same = upgraded((self.folder / "script.py").read_bytes()) == script.read_bytes()
+        same |= is_shipped(script) and read_config(self.folder)["method"] == script.stem
+        return same and all(x.stat().st_mtime <= then for x in chain(*self.inputs()))
+
+    def ended_as_asked(self) -> bool:
+        """By the flags that were typed, whatever has since become of the defaults."""
+        stored, now = read_config(self.folder)["settings"], recorded(self.arm.settings)
+        reached = [evaluation["update"] for evaluation in self.evaluations]
+        agrees = all(stored.get(name) == now[name] for name in self.arm.typed & set(now))
+        return agrees and reached[-1:] == [stored["updates"]]
 
     def why_outdated(self) -> str:
         if not self.started:
@@ -96,6 +105,9 @@ class Job:
         scripts = {file.read_bytes() for file in self.folder.glob("script-after-*.py")}
         if noted != self.code() or scripts - {self.arm.script.read_bytes()}:
             return "the code or the model has changed"
+        start, shipped = self.folder / "checkpoint" / "start", shipped_model(self.arm.settings)
+        if shipped and not filecmp.cmpfiles(start, shipped, ["model.safetensors"])[0]:
+            return "the shipped model has changed"
         wanted, stored = replace(self.arm.settings, seed=self.seed), read_config(str(self.folder))
         if name := changed_setting(stored["settings"], wanted):
             return f"{flag(name)} has changed"
@@ -109,8 +121,12 @@ class Job:
 
 
 def finish(jobs: list[Job], at_once: int) -> None:
+    if all(job.is_older and job.ended_as_asked() for job in jobs):
+        console.say("All runs are from an earlier release, and are read as they are.")
+        return
     for job in jobs:
-        job.adopt_if_older()
+        if job.is_older:
+            job.note_code()
         _set_aside_if_outdated(job)
     waiting = [job for job in jobs if not job.finished]
     console.say(f"{len(waiting)} of {len(jobs)} runs to do.")

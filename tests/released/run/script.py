@@ -29,17 +29,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-import experiment
-import memory
 import numpy as np
 import torch
-from experiment import State
-from footprints import OTHER_ENVS, Footprint, word_footprints
-from settings import Settings as SharedSettings
 from torch import Tensor
 
 import common
+import experiment
+import memory
 from common import Credits, Episode, Metrics, MicroBatch, MiniBatch, Policy, Score, Scores
+from experiment import State
+from footprints import OTHER_ENVS, Footprint, word_footprints
+from settings import Settings as SharedSettings
 
 Ablation = Literal[  # the controls; see `alpha`, `ablate` and `credit`
     "none", "divergence_only", "structure_only", "shuffled", "uniform", "topk_kl", "random_k",

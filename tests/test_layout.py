@@ -1,0 +1,94 @@
+"""The source has the shape that docs/contributing.md promises."""
+
+import ast
+import graphlib
+import os
+import re
+import subprocess
+import sys
+import tomllib
+
+from tests.helpers import FLAGS, ROOT, SCRIPTS
+
+FOLDERS = ("agent_opd", "lab", "recipes", "benchmarks")
+FILES = [x for x in ROOT.glob("*.py") if x.stem != "test_methods"]
+FILES += [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_bytes()
+    )
+    for path in FILES
+}
+METHODS = {script.__name__ for script in SCRIPTS}
+
+
+def imports(tree):
+    """Wherever they stand: also in a function, or under TYPE_CHECKING."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in MODULES else node.module
+
+
+GRAPH = {name: set(imports(tree)) & set(MODULES) for name, tree in MODULES.items()}
+
+
+def test_the_root_is_eight_files():
+    names = {path.stem for path in ROOT.glob("*.py")}
+    assert names == {*METHODS, "common", "envs", "test_methods"}
+    assert len((ROOT / "common.py").read_text().splitlines()) <= 480
+
+
+def test_imports_point_down_the_table_of_floors_and_never_round():
+    graphlib.TopologicalSorter(GRAPH).prepare()
+    table = (ROOT / "docs" / "contributing.md").read_text().split("| Floor |")[1].split("\n\n")[0]
+    rows = [re.findall(r"`(\w+)", row) for row in table.splitlines()[2:]]
+    depth = {name: number for number, row in enumerate(rows) for name in row or METHODS}
+
+    def floor(module):
+        return depth[module.removeprefix("agent_opd.").split(".")[0]]
+
+    for name, imported in GRAPH.items():
+        assert all(floor(other) >= floor(name) for other in imported), name
+        assert not (name in METHODS and imported & METHODS), name
+        assert not (".worlds" in name and "torch" in set(imports(MODULES[name]))), name
+
+
+def private_names(tree):
+    """Those that it defines, and those that it uses."""
+    defined, used = set(), set()
+    for node in ast.walk(tree):
+        name = getattr(node, "name", None) or getattr(node, "attr", getattr(node, "id", ""))
+        if re.match("_[^_]", name):
+            is_use = isinstance(node, ast.alias) or isinstance(getattr(node, "ctx", 0), ast.Load)
+            (used if is_use else defined).add(name)
+    return defined, used
+
+
+def test_an_underscore_means_private_to_its_module():
+    assert not [path for path in FILES if re.match("_[^_]", path.name)]
+    names = {module: private_names(tree) for module, tree in MODULES.items()}
+    ours = set().union(*(defined for defined, _ in names.values())) - {"_tokenizer"}
+    assert not {
+        x: found for x, (defined, used) in names.items() if (found := used & ours - defined)
+    }
+
+
+def test_an_install_has_every_module_under_ten_names():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    packages = {x for x in MODULES if (ROOT / x.replace(".", "/")).is_dir()} - {"benchmarks"}
+    assert set(listed["packages"]) == packages | {"agent_opd.models"}
+    assert set(listed["py-modules"]) == {*METHODS, "common", "envs"}
+
+
+def test_a_script_runs_when_copied_beside_a_users_own_modules(tmp_path):
+    for name in ("settings", "memory", "experiment", "worlds"):
+        (tmp_path / f"{name}.py").write_text("MINE = 1\n")
+    (tmp_path / "rule.py").write_text(
+        "from settings import MINE\n" + (ROOT / "grpo.py").read_text()
+    )
+    command = [sys.executable, "rule.py", *FLAGS, "--env", "workshop", "--out", "run"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    assert (tmp_path / "run" / "model").is_dir()

@@ -1,0 +1,124 @@
+"""Whose weights teach: a lagging copy of the student, or another model."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import common
+import graphopd
+import grpo
+import sdar
+import smrc_sd
+import uniopsd
+from agent_opd.tools import Tools, frozen_policy
+from agent_opd.worlds import InputError
+from lab.saved_run import SavedRun
+from recipes import opd
+from tests.helpers import distance, load_policy, nudge, read_log, sample_batch, small, train
+
+
+@pytest.mark.parametrize("rate", [0, 0.25, 1])
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_each_step_moves_the_teacher_by_its_rate(models, rate, lora_rank):
+    policy = load_policy(small(model=models["qwen3"], teacher_rate=rate, lora_rank=lora_rank))
+    before = [weight.clone() for weight in policy.model.parameters()]
+    turns = common.turns_of(sample_batch(policy))
+    texts = ["advice"] * len(turns)
+    at_start = policy.score(turns, texts)
+    nudge(policy)
+    policy.step()
+    weights = zip(before, policy.model.parameters(), policy.teacher.model.parameters(), strict=True)
+    assert all(torch.allclose(x, (1 - rate) * a + rate * b, atol=1e-6) for a, b, x in weights)
+    assert all(map(torch.equal, policy.score(turns, texts), at_start)) == (rate == 0)
+    assert all(
+        map(torch.equal, policy.score(turns, texts), policy.frozen().score(turns, texts))
+    ) == (rate == 1)
+
+
+@pytest.mark.parametrize(
+    "script, chosen",
+    [
+        (sdar, {"fade_updates": 3}),
+        (smrc_sd, {"loss": "exact", "fade_updates": 3}),
+        (uniopsd, {"weights": "invvar"}),
+        (graphopd, {"teacher": "privileged"}),
+    ],
+    ids=lambda x: getattr(x, "__name__", ""),
+)
+def test_a_resume_is_exact_and_the_lab_has_the_runs_teacher(script, chosen, tmp_path):
+    chosen = chosen | {"env": "workshop", "max_turns": 10, "group_size": 8, "minibatch_turns": 64}
+    chosen |= {"teacher_rate": 0.1}
+    whole = train(script, tmp_path / "whole", updates=3, **chosen)
+    train(script, run := tmp_path / "run", updates=2, **chosen)
+    assert distance(whole, train(script, run, updates=3, resume=True, **chosen)) == 0
+    assert distance(
+        whole, train(script, tmp_path / "live", updates=3, **chosen | {"teacher_rate": 1})
+    )
+    policy, _ = SavedRun(str(run)).policy(latest=True)
+    stored = load_file(run / "checkpoint" / "state.safetensors")
+    for name, weight in policy.teacher.model.named_parameters():
+        assert torch.equal(weight, stored[f"teacher/{name}"]) and not torch.equal(
+            weight, whole[name]
+        )
+
+
+def test_a_weight_fades_evenly_to_nothing(tmp_path):
+    assert [common.fade(update, 4) for update in range(1, 7)] == [1, 0.75, 0.5, 0.25, 0, 0]
+    assert common.fade(1000, 0) == 1
+    train(sdar, tmp_path, env="workshop", updates=2, fade_updates=1)
+    assert [line["distill/grad_norm"] > 0 for line in read_log(tmp_path)[1:]] == [True, False]
+
+
+def edited(source, folder, change):
+    model, tokenizer = (x.from_pretrained(source) for x in (AutoModelForCausalLM, AutoTokenizer))
+    change(model, tokenizer)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def stops_like_a_base_model(model, tokenizer):
+    model.generation_config.eos_token_id, tokenizer.eos_token = 0, "<|endoftext|>"
+
+
+@pytest.mark.parametrize(
+    "change, named",
+    [
+        (lambda model, _: model.resize_token_embeddings(510), "510 rows, the student 520"),
+        (stops_like_a_base_model, r"end token <\|endoftext"),
+        (lambda _, x: setattr(x, "chat_template", "Hello." + x.chat_template), "chat template"),
+        (lambda model, _: model.resize_token_embeddings(530), None),
+        (lambda _, x: setattr(x, "chat_template", "{# mine #}" + x.chat_template), None),
+    ],
+)
+def test_a_teacher_must_speak_the_students_language(models, tmp_path, change, named):
+    student = edited(models["qwen3"], tmp_path / "s", lambda x, _: x.resize_token_embeddings(520))
+    settings = small(
+        opd.Settings, model=student, teacher_model=edited(student, tmp_path / "t", change)
+    )
+    tools = Tools(None, load_policy(settings), settings)
+    if named:
+        with pytest.raises(InputError, match=f"--teacher-model: .*{named}"):
+            tools.teacher.score([])
+    else:
+        turns = common.turns_of(sample_batch(tools.policy))
+        assert torch.allclose(tools.teacher.score(turns)[0], turns[0].logprobs, atol=0.1)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+def test_a_finished_runs_model_is_never_rounded_back_to_its_base(
+    models, tmp_path, monkeypatch, dtype
+):
+    monkeypatch.setattr("agent_opd.loading._has_bfloat16_instructions", lambda: True)
+    monkeypatch.setattr("agent_opd.loading._WIDE", 1)
+    base = edited(models["qwen3"], tmp_path / "base", lambda model, _: model.bfloat16())
+    trained = train(grpo, tmp_path / "run", model=base, lora_rank=2, learning_rate=1e-5)
+    assert json.loads((tmp_path / "run/config.json").read_text())["settings"]["dtype"] == "bfloat16"
+    moved = shutil.move(tmp_path / "run" / "model", tmp_path / "handed-over")
+    policy = frozen_policy(small(model=str(moved), dtype=dtype), torch.device("cpu"))
+    assert not policy.bfloat16 and distance(trained, policy.model.state_dict()) == 0
+    assert frozen_policy(small(model=base, dtype=dtype), torch.device("cpu")).bfloat16
