@@ -309,7 +309,8 @@ def routing_diagnostics(turn: Turn, number: int, match: Match, has_path: bool) -
 def main(settings: Settings) -> None:
     watched = {"credit/matched_later": "share of turns after the first that match the path"}
     run = experiment.Run(settings, __file__, watched | experiment.GRAD_RATIO)
-    policy, state, teacher = run.policy, run.state, run.policy.teacher
+    policy, state = run.policy, run.state
+    teacher = policy.teacher
     for update in run.remaining_updates():
         policy.warm_up(update)
         batch = common.roll_out(policy, run.env, run.tasks(update), settings)

@@ -41,13 +41,17 @@ class Chat:
         markers = sorted(set(special.values()) - {"<think>", "</think>"})
         self._markers = re.compile("|".join(map(re.escape, markers)) or "(?!)")
         jinja = tokenizer.get_chat_template()
-        self._jinja = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), jinja)
-        self.frame = self._template("\0")  # all that the template writes, around the user's text
+        jinja = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), jinja)
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        message = [{"role": "user", "content": " \0 "}]
+        written = tokenizer.apply_chat_template(message, chat_template=jinja, **options)
+        self._trims = " \0 " not in written  # as Llama's and Gemma's templates do
+        self.frame = written.replace(" \0 ", "\0")  # all that it writes, around the user's text
         self.prefill = self.frame.rpartition("\0")[2]
         # Of several end tokens, the one that a chat model writes is the one that ends a message.
         closing = (token for token in self.encode(self.prefill) if token in self.end_ids)
         self.end_id = next(closing, tokenizer.eos_token_id or self.end_ids[0])
-        self._ids = lru_cache(maxsize=1024)(self._ids_of)  # a group's prompts often agree
+        self._ids = lru_cache(maxsize=4096)(self._ids_of)  # a group's prompts often agree
         self._thought_is_closed = plain_reasoning and "</think>" in self.prefill
 
     def prompt(
@@ -123,12 +127,9 @@ class Chat:
         return self._ids(f"{situation}\n{instruction}")
 
     def _ids_of(self, text: str) -> list[int]:
-        return self.encode(self._template(self.defuse(text)))
+        text = self.defuse(text)
+        return self.encode(self.frame.replace("\0", text.strip() if self._trims else text))
 
-    def _template(self, text: str) -> str:
-        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-        message = [{"role": "user", "content": text}]
-        return self.tokenizer.apply_chat_template(message, chat_template=self._jinja, **options)
 
     def defuse(self, text: str) -> str:
         """History repeats what the model wrote, where "<|im_end|>" must not end the message."""

@@ -10,10 +10,10 @@ from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from agent_opd.worlds import InputError
 
@@ -83,27 +83,24 @@ def _tree(model: Any, sequences: Rows) -> _Tree:
         paths = [[*range(at, at + len(x))] for at, x in zip(starts, sequences, strict=True)]
         return _Tree({"input_ids": ids, "attention_mask": attended}, paths)
 
-    order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    ordered = [sequences[index] for index in order]
+    ordered = sorted(set(map(tuple, sequences)))
     shared = [0, *(len(commonprefix(pair)) for pair in pairwise(ordered))]
-    width = model.config.hidden_size
-    rows, columns = _cheapest_rows(list(map(len, ordered)), shared, width)
+    rows, columns = _cheapest_rows(list(map(len, ordered)), shared, model.config.hidden_size)
 
-    ids, positions = torch.zeros(2, len(rows) * columns, dtype=torch.long)
-    last_child = torch.arange(len(ids))  # the last token that descends from each
-    paths = [[] for _ in sequences]
+    size, path_of = len(rows) * columns, {}
+    tokens, depths, last = [0] * size, [0] * size, [*range(size)]  # last: of a token's descendants
     for number, row in enumerate(rows):
         path, free = list[int](), number * columns
         for k in row:
             path = path[: shared[k]]
             new = slice(free, free := free + len(ordered[k]) - len(path))
-            ids[new] = torch.tensor(ordered[k][len(path) :])
-            positions[new] = torch.arange(len(path), len(ordered[k]))
-            paths[order[k]] = path = path + [*range(new.start, new.stop)]
-            last_child[path] = free - 1
+            tokens[new], depths[new] = ordered[k][len(path) :], range(len(path), len(ordered[k]))
+            path_of[ordered[k]] = path = path + [*range(new.start, new.stop)]
+            for ancestor in path:
+                last[ancestor] = free - 1
+    paths, table = [path_of[tuple(x)] for x in sequences], [tokens, depths, last, range(size)]
     ids, positions, last_child, place = (
-        x.view(len(rows), columns).to(model.device)
-        for x in (ids, positions, last_child, torch.arange(len(ids)))
+        torch.from_numpy(np.array(table)).view(4, len(rows), columns).to(model.device)
     )
     query = place[:, None, :, None]
     sees = (place[:, None, None] <= query) & (query <= last_child[:, None, None])  # [R, 1, L, L]
@@ -126,7 +123,7 @@ def _cheapest_rows(lengths: list[int], shared: list[int], width: int) -> tuple[R
                 sizes.append(lengths[k])
         return rows, max(sizes)
 
-    layouts = (fill(int(max(lengths) * 1.1**step)) for step in range(30))
+    layouts = (fill(int(max(lengths) * 1.3**step)) for step in range(11))
     return min(layouts, key=lambda x: len(x[0]) * x[1] * (4 * width + x[1]))
 
 
@@ -139,6 +136,8 @@ def _follows_mask(model: Any) -> bool:
 
 def pad(rows: Rows, side: str, device: torch.device) -> tuple[Tensor, Tensor]:
     """Ids and a mask of the real ones. The mask comes from lengths, so no pad id is needed."""
-    tensors = [torch.tensor(row) for row in rows]
-    ids = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side)
+    longest = max(map(len, rows))
+    fills = ([-1] * (longest - len(row)) for row in rows)
+    padded = [x + row if side == "left" else row + x for x, row in zip(fills, rows, strict=True)]
+    ids = torch.from_numpy(np.array(padded))
     return ids.clamp(min=0).to(device), (ids >= 0).long().to(device)

@@ -45,7 +45,7 @@ class Worlds:
             self.close(list(self._playing))
         for task, world in self._playing.values():
             with suppress(InputError):  # the first failure is the one to report
-                self._call_here(task, world.close, seconds=1)
+                self._call_here([(task, world.close)], seconds=1)
 
     def __getitem__(self, episode: Hashable) -> Env:
         return self._playing[episode][1]
@@ -54,7 +54,7 @@ class Worlds:
         def read(task: Task) -> tuple[Reference | None, str]:
             return self._env.reference(task), self._env.skills(task)
 
-        return [self._call_here(task, partial(read, task), self._seconds) for task in tasks]
+        return self._call_here([(task, partial(read, task)) for task in tasks], self._seconds)
 
     def reset(self, tasks: dict[Any, Task]) -> list[Observation]:
         started = {episode: (task, copy.copy(self._env)) for episode, task in tasks.items()}
@@ -74,7 +74,7 @@ class Worlds:
 
     def _call(self, calls: list[tuple[Task, Callable[[], T]]]) -> list[T]:
         if self._env.threads <= 1:
-            return [self._call_here(*call, self._seconds) for call in calls]
+            return self._call_here(calls, self._seconds)
         failed = threading.Event()
         results = [_pool(self._env.threads).apply_async(_unless, (failed, *call)) for call in calls]
         try:
@@ -88,12 +88,16 @@ class Worlds:
             failed.set()
         return [result.get() for result in results]
 
-    def _call_here(self, task: Task, function: Callable[[], T], seconds: float) -> T:
-        try:
-            with _alarm(seconds):
-                return _named(task, function)
-        except _TooSlow:
-            raise _hung(task, seconds) from None
+    def _call_here(self, calls: list[tuple[Task, Callable[[], T]]], seconds: float) -> list[T]:
+        results = []
+        with _alarm() as set_alarm:
+            for task, function in calls:
+                try:
+                    set_alarm(seconds)
+                    results.append(_named(task, function))
+                except _TooSlow:
+                    raise _hung(task, seconds) from None
+        return results
 
 
 def _unless(failed: threading.Event, task: Task, function: Callable[[], T]) -> Any:
@@ -121,17 +125,16 @@ def _hung(task: Task, seconds: float) -> InputError:
 
 
 @contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
+def _alarm() -> Iterator[Callable[[float], Any]]:
     def ring(*_: Any) -> None:
         raise _TooSlow
 
     if not hasattr(signal, "SIGALRM") or threading.current_thread() != threading.main_thread():
-        yield  # Windows has no alarm, and only the main thread can hear one
+        yield lambda _: None  # Windows has no alarm, and only the main thread can hear one
         return
     before = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
-        yield
+        yield partial(signal.setitimer, signal.ITIMER_REAL)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)

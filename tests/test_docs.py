@@ -22,15 +22,19 @@ from tests.helpers import ROOT, SCRIPTS, distance, make_episode, make_turn, read
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = [path for path in ROOT.glob("*.py") if not path.stem.startswith("test_")]
-TOOLS = [*ROOT.glob("lab/*.py"), *ROOT.glob("benchmarks/*.py")]
-GUARDS = list(ROOT.glob("_*/*.py"))
+TOOLS = [*ROOT.glob("lab/**/*.py"), *ROOT.glob("benchmarks/*.py")]
+SUPPORT = list(ROOT.glob("agent_opd/*.py"))
 RECIPES = list(ROOT.glob("recipes/[!_]*.py"))
-WORLDS = list(ROOT.glob("worlds/**/*.py"))
+WORLDS = list(ROOT.glob("agent_opd/worlds/**/*.py"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def read(path):
     return path.read_text(encoding="utf-8")
+
+
+def imported(name):
+    return importlib.import_module(name if (ROOT / f"{name}.py").exists() else f"agent_opd.{name}")
 
 
 def blocks(page, language):
@@ -66,10 +70,10 @@ def test_flags_exist(page):
     names = {field.name for cls in classes for field in fields(cls)}
     for path in TOOLS:  # tyro makes flags of a command's parameters
         for node in ast.parse(read(path)).body:
-            if isinstance(node, ast.FunctionDef) and node.name in ("main", path.stem):
+            if isinstance(node, ast.FunctionDef) and node.name in ("main", path.stem, path.parent.name):
                 names |= {argument.arg for argument in node.args.args}
     known = {*map(flag, names), *(flag(f"no_{name}") for name in names), "--help"}
-    known |= set(re.findall(r'add_argument\("(--\S+)"', read(ROOT / "lab" / "compare.py")))
+    known |= set(re.findall(r'add_argument\("(--\S+)"', read(ROOT / "lab/compare/command.py")))
     ours = re.sub(
         r"(bwrap|--tmpfs) .*|accelerate launch( --\S+( \d)?)*|pip install .*", "", read(page)
     )
@@ -88,12 +92,12 @@ def test_commands_parse(page):
 
 @each_page
 def test_functions_and_files_exist(page):
-    text, modules = re.sub("```.*?```", "", read(page), flags=re.DOTALL), {x.stem for x in SOURCES}
+    text, modules = re.sub("```.*?```", "", read(page), flags=re.DOTALL), {x.stem for x in SOURCES + SUPPORT}
     for module, name in re.findall(r"`(\w+)\.(\w+)`", text):
         if name == "py":
             assert module in modules | {"env", "script", "tea", "novelty", "test_methods"}
         elif module in modules and not name.startswith("json"):
-            assert hasattr(importlib.import_module(module), name), name
+            assert hasattr(imported(module), name), name
     if page.stem in modules and "## The equations" in text:
         names = re.findall(r"\| `(\w+)` \|", text.split("## The equations")[1].split("\n## ")[0])
         assert len(names) > 5 and set(names) <= set(dir(importlib.import_module(page.stem)))
@@ -101,7 +105,7 @@ def test_functions_and_files_exist(page):
         re.findall(
             r"\w+",
             "".join(
-                [*map(read, SOURCES + GUARDS + RECIPES + TOOLS + WORLDS), *blocks(page, "python")]
+                [*map(read, SOURCES + SUPPORT + RECIPES + TOOLS + WORLDS), *blocks(page, "python")]
             ),
         )
     )
@@ -128,9 +132,9 @@ def test_the_tutorials_first_rule_is_logged_shown_and_audited(tmp_path):
     assert "is_new" in read(run / "report.html")
     novelty, run = load_script(str(tmp_path / "novelty.py")), tmp_path / "quick"
     train(novelty, run, env="searchqa", max_new_tokens=16)
-    lab(["audit", str(run), "--rollouts", "3", "--branches", "1"])
+    lab(["audit", str(run), "--rollouts", "3", "--branches", "1", "--scripts", novelty.__file__])
     turns = [t for e in json.loads(read(run / "audit.json"))["episodes"] for t in e["turns"]]
-    assert turns and all(turn["scores"]["novelty"] in (0, 1) for turn in turns)
+    assert turns and all(turn["scores"][novelty.__file__] in (0, 1) for turn in turns)
 
 
 @pytest.mark.parametrize("number", [1, 2])
@@ -160,15 +164,14 @@ def test_the_known_tea_has_a_graph(tmp_path):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_help_explains_every_flag_and_gives_the_papers_values(script, capsys):
+@pytest.mark.parametrize("preset, rate", [("laptop", 0.0001), ("paper", 1e-06)])
+def test_help_explains_every_flag_with_the_presets_default(script, preset, rate, capsys):
     with pytest.raises(SystemExit) as stop:
-        parse_settings(script.Settings, ["--preset", "laptop", "--help"])
-    rows = {x.split()[0]: " ".join(x.split()) for x in capsys.readouterr().out.split("\n  --")[1:]}
-    assert stop.value.code == 0
-    assert set(rows) == {field.name.replace("_", "-") for field in fields(script.Settings)}
-    assert all(len(row.partition("[paper")[0].split()) > 3 for row in rows.values())
-    assert rows["learning-rate"] == "learning-rate 0.0001 AdamW's rate [paper: 1e-06]"
-    assert "[paper" not in rows["clip"]
+        parse_settings(script.Settings, ["--preset", preset, "--help"])
+    text = " ".join(capsys.readouterr().out.replace("│", " ").split())
+    assert stop.value.code == 0 and f"AdamW's rate (default: {rate})" in text
+    assert not re.findall(r"--[\w-]+ (?:[A-Z]+|\{\S+\})? ?\(default", text)
+    assert all(flag(field.name) in text for field in fields(script.Settings))
 
 
 @pytest.mark.parametrize("script", SCRIPTS[1:])
@@ -177,8 +180,7 @@ def test_every_loop_holds_grpos_lines_in_order(script):
         text = re.sub(
             r"step, (\w+) in enumerate\((.*)\):", r"\1 in \2:", inspect.getsource(function)
         )
-        own = ("experiment.Run(", "idle = ")  # GraphOPD's term acts on every turn
-        return [line for line in text.splitlines() if not any(x in line for x in own)]
+        return [line for line in text.splitlines() if "run = " not in line]
 
     remaining = iter(lines(script.main))
     assert [line for line in lines(grpo.main) if line not in remaining] == []

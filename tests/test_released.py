@@ -95,7 +95,7 @@ def test_a_stored_comparison_trains_nothing_again(tmp_path, monkeypatch):
     folder = shutil.copytree(RELEASED / "comparison", tmp_path / "comparison")
     (run,) = folder.glob("arms/*/seed0")
     before, asked, table = files_in(run), [], (folder / "comparison.md").read_text()
-    flags = ["--env", "searchqa", "--preset", "laptop", "--tasks-per-update", "2", "--group-size", "2", "--updates", "1"]
+    flags = ["--env=searchqa", "--preset=laptop", "--tasks-per-update=2", "--updates=1"]
     monkeypatch.setattr(jobs, "_run", lambda waiting, _: asked.extend(waiting))
     for _ in range(2):
         lab(["compare", "grpo.py", "--seeds", "1", *flags, "--out", str(folder)])
