@@ -36,8 +36,10 @@ class Dice:
         if self._states:
             _restore(self._states)
         elif self._seed is not None:
-            for seed in (random.seed, np.random.seed, *(x.manual_seed for x in _of_torch())):
-                seed(self._seed)
+            random.seed(self._seed)
+            np.random.seed(self._seed)
+            for generator in _of_torch():
+                generator.manual_seed(self._seed)
         try:
             yield
         finally:

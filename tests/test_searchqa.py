@@ -223,9 +223,8 @@ def test_a_bad_row_is_named_by_file_and_line(folder, name, row):
         SearchQA(str(folder))
 
 
-def test_too_large_a_corpus_is_refused_before_it_is_parsed(folder, monkeypatch):
-    (folder / "corpus.jsonl").write_text("{not parsed}\n" * 3)
-    for limit, value in (("MAX_PASSAGES", 2), ("MAX_FILE_BYTES", 20)):
+def test_too_large_a_corpus_is_refused(folder, monkeypatch):
+    for limit, value in (("MAX_PASSAGES", 1), ("MAX_FILE_BYTES", 20)):
         with monkeypatch.context() as patch, pytest.raises(InputError, match="--retriever"):
             patch.setattr(retrievers, limit, value)
             SearchQA(str(folder))

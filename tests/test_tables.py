@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agent_opd.worlds import InputError, hub, tables
+from agent_opd.worlds import InputError, split_files, tables
 from agent_opd.worlds.tables import read_rows
 
 ROWS = [{"Question": "Où,\nou quand?", "answer": "1"}, {"Question": "b; c", "answer": "2"}]
@@ -88,4 +88,4 @@ def test_a_failed_download_says_how_to_get_the_files(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
     with pytest.raises(InputError, match="some/set.*train.parquet.*--data"):
-        hub.fetch("some/set", ["train.parquet"])
+        split_files.tables_on_hub("some/set", ["train.parquet"])

@@ -12,7 +12,7 @@ import pytest
 from agent_opd.env_loading import make_env
 from agent_opd.worlds import InputError
 from agent_opd.worlds.webshop import reward
-from agent_opd.worlds.webshop.catalogue import read_products
+from agent_opd.worlds.webshop.catalogue import product_files, read_products
 from agent_opd.worlds.webshop.goals import Goal, shuffled, synthetic_goals
 from agent_opd.worlds.webshop.shop import Shop, Visit
 from envs import WebShop
@@ -29,9 +29,15 @@ def each(kind):
 
 @pytest.fixture(scope="module")
 def real(real_shop):
-    rng, products = random.Random(0), read_products(real_shop)
+    rng, products = random.Random(0), read_products(*product_files(real_shop))
     shop = Shop(products, rng)
     return shop, synthetic_goals(products, shop.prices, rng)
+
+
+def page_text(visit):
+    """As the original prints it."""
+    site = ["WebShop"] if visit.page == "start" else []
+    return " [SEP] ".join([*site, "Instruction:", visit.goal.text.strip(), *visit.parts()])
 
 
 def goal_of(shop, given):
@@ -67,14 +73,15 @@ def test_reward_cases(real, case):
 @each("episodes")
 def test_episode_cases(real, case):
     visit = Visit(real[0], goal_of(real[0], case["goal"]))
-    assert visit.text() == case["first_observation"]
+    assert page_text(visit) == case["first_observation"]
     assert visit.clickables() == case["first_clickables"]
     for step in case["steps"]:
         visit.act(step["action"])
         done = visit.page == "done"
         got = {"action": step["action"], "clickables": visit.clickables(), "done": done}
         got |= {"reward": pytest.approx(visit.score), "has_search_bar": visit.page == "start"}
-        got["observation"] = step["observation"] if done else visit.text()  # our last page differs
+        # Our last page differs.
+        got["observation"] = step["observation"] if done else page_text(visit)
         assert {name: got[name] for name in step} == step
 
 
@@ -94,13 +101,13 @@ def replay(shop, folder):
     for line in (folder / "episodes.jsonl").read_text(encoding="utf-8").splitlines():
         episode = json.loads(line)
         visit = Visit(shop, goal_of(shop, episode["goal"]))
-        pages.append(visit.text() == episode["first_observation"])
+        pages.append(page_text(visit) == episode["first_observation"])
         for step in episode["steps"]:
             visit.act(step["action"])
             if step["done"]:
                 rewards.append(visit.page == "done" and abs(visit.score - step["reward"]) < 1e-9)
             else:
-                pages[-1] &= visit.text() == step["observation"]
+                pages[-1] &= page_text(visit) == step["observation"]
     return sum(pages), sum(rewards)
 
 
@@ -199,10 +206,10 @@ def files(tmp_path):
 
 
 def test_product_files(files):
-    (product,) = read_products(files())
+    (product,) = read_products(*product_files(files()))
     assert product.price_tag == "$1204.5 to $1300.0" and product.attributes == ["DUMMY_ATTR"]
     assert product.options == {"size": [f"{n} | l" for n in range(6)]}
-    assert read_products(files(pricing=None)) == [replace(product, amounts=[100.0])]
+    assert read_products(*product_files(files(pricing=None))) == [replace(product, amounts=[100.0])]
     assert WebShop(str(files())).tasks("train")[0].text.startswith("A mug with size: ")
 
 

@@ -39,13 +39,28 @@ class Table:
     @property
     def split(self) -> str | None:
         """By the file's name, or else by the nearest subfolder's."""
-        return next(filter(None, map(split_of, [self.name, *self.name.parents])), None)
+        return next(filter(None, map(_split_of, [self.name, *self.name.parents])), None)
 
     @property
     def family(self) -> list[str]:
         """What the files of one data set share, as nq/devset.csv and nq/testset.csv do."""
         words = re.findall(r"[^\W_]+", self.data_set)
-        return [word for word in words if not split_of(Path(word))]
+        return [word for word in words if not _split_of(Path(word))]
+
+
+def tables_on_hub(repository: str, names: list[str], data_set: str = "") -> list[Table]:
+    """Official data from the Hugging Face hub, fetched on first use and kept in its cache."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        paths = [Path(hf_hub_download(repository, name, repo_type="dataset")) for name in names]
+    except Exception as error:  # the hub, HTTP and the disk each raise their own kinds
+        raise InputError(
+            f"cannot fetch the data set {repository} ({type(error).__name__}). Download "
+            f"{' and '.join(names)} from its page on the Hugging Face hub, and give their folder "
+            "to --data."
+        ) from error
+    return [Table(path, Path(path.name), data_set or _data_set_of(path)) for path in paths]
 
 
 def tables_in(folder: Path, folder_name: str = "") -> list[Table]:
@@ -67,11 +82,11 @@ def tables_in(folder: Path, folder_name: str = "") -> list[Table]:
 def _data_set(folder: Path, name: Path, folder_name: str) -> str:
     *subfolders, _ = name.parts
     if len(subfolders) > 1:  # nq/test/data.jsonl is not hotpot/test/data.jsonl
-        parts = [part for part in subfolders if not split_of(Path(part))]
+        parts = [part for part in subfolders if not _split_of(Path(part))]
         return "-".join(filter(None, [*parts, _before_split(name)])) or "all"
     if subfolders or (folder / name).is_symlink():
-        return data_set_of(folder / name)
-    return _before_split(name) or folder_name or data_set_of(folder / name)
+        return _data_set_of(folder / name)
+    return _before_split(name) or folder_name or _data_set_of(folder / name)
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -97,7 +112,7 @@ def is_corpus(path: Path) -> bool:
     return path.stem.lower() in ("corpus", "wiki-18")
 
 
-def split_of(path: Path) -> str | None:
+def _split_of(path: Path) -> str | None:
     """The split that a word of the file's name gives: train, validation or test. Longer words
     count too, as in trainset, testing and nqDev."""
     words = re.findall("[a-z]+", path.stem.lower())
@@ -105,7 +120,7 @@ def split_of(path: Path) -> str | None:
     return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
 
 
-def data_set_of(path: Path) -> str:
+def _data_set_of(path: Path) -> str:
     """What stands before the split in the file's name, or else the name of its folder."""
     return _before_split(path) or path.resolve().parent.name
 

@@ -13,15 +13,10 @@ SPLIT_SIZES = {"train": 6000, "validation": 512, "test": 512}
 FURNITURE = ("Cabinet", "CounterTop", "DiningTable", "Drawer", "Shelf", "SideTable")
 # The fixture that each task type needs. The lamp stands on the desk.
 FIXTURES = {"clean": "SinkBasin", "heat": "Microwave", "cool": "Fridge", "look": "Desk"}
-OBJECTS = {
-    "Apple": ("cleanable", "heatable", "coolable"),
-    "Egg": ("cleanable", "heatable", "coolable"),
-    "Mug": ("cleanable", "heatable", "coolable"),
-    "Plate": ("cleanable", "heatable", "coolable"),
-    "Potato": ("cleanable", "heatable", "coolable"),
-    "Book": (),
-    "Pen": (),
-    "Watch": (),
+_TREATABLE = ("cleanable", "heatable", "coolable")
+OBJECTS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(["Apple", "Egg", "Mug", "Plate", "Potato"], _TREATABLE),
+    **dict.fromkeys(["Book", "Pen", "Watch"], ()),
 }
 _OPENABLE = ("Cabinet", "Drawer", "Microwave", "Fridge")
 _SENTENCES = {  # the two forms that the official games use
@@ -51,13 +46,9 @@ class _Layout:
     objects: tuple[tuple[str, str], ...]  # (object, the receptacle that it starts in)
 
 
+@cache
 def generate_split(split: str) -> list[Game]:
     """Distinct games, the same on every call. Types alternate, so any first n are balanced."""
-    return list(_generate(split))
-
-
-@cache
-def _generate(split: str) -> list[Game]:
     rng = random.Random(split)
     layouts: dict[_Layout, None] = {}
     while len(layouts) < SPLIT_SIZES[split]:

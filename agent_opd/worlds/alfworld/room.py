@@ -15,13 +15,8 @@ _GOAL_FORMS = {
 }
 TASK_TYPES = tuple(_GOAL_FORMS)
 _TYPE_PREDICATES = {"objecttype", "receptacletype", "receptacleatlocation"}
-_PAIR_PREDICATES = _TYPE_PREDICATES | {
-    "atlocation",
-    "objectatlocation",
-    "inreceptacle",
-    "inreceptacleobject",
-    "cancontain",
-}
+_PLACE_PREDICATES = {"atlocation", "objectatlocation", "inreceptacle", "inreceptacleobject"}
+_PAIR_PREDICATES = _TYPE_PREDICATES | _PLACE_PREDICATES | {"cancontain"}
 _ATOM = re.compile(r"\(\s*([\w=]+)\s+([^()\s][^()]*)\)")
 
 

@@ -62,8 +62,8 @@ class Twin:
         self.won = self._goal_holds()
 
     def _possible_actions(self) -> dict[str, Callable[[], str]]:
-        actions: dict[str, Callable[[], str]]
-        actions = {"look": self._look, "inventory": self._inventory, "help": self._help}
+        actions: dict[str, Callable[[], str]] = {"look": self._look, "inventory": self._inventory}
+        actions["help"] = lambda: self.game.help_text
         flags, held = self.flags, self.held
         for receptacle, place in self.place_of.items():
             if place != self.location:
@@ -187,9 +187,6 @@ class Twin:
         if self.held:
             return f"You are carrying: a {self.held}."
         return "You are not carrying anything."
-
-    def _help(self) -> str:
-        return self.game.help_text
 
     def _list(self, names: Iterable[str], article: str = "a ") -> str:
         items = [article + name for name in sorted(names, key=self.room.order.__getitem__)]

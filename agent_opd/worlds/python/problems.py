@@ -4,11 +4,10 @@ import hashlib
 import random
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
-from agent_opd.worlds import InputError, hub, user_path
+from agent_opd.worlds import InputError, user_path
 from agent_opd.worlds.python.rules import as_number, is_correct
-from agent_opd.worlds.split_files import Table, held_out, log, name_unread, tables_in
+from agent_opd.worlds.split_files import held_out, log, name_unread, tables_in, tables_on_hub
 from agent_opd.worlds.tables import Row, holds, read_rows
 
 _OFFICIAL = "openai/gsm8k", [f"main/{split}-00000-of-00001.parquet" for split in ("train", "test")]
@@ -43,7 +42,7 @@ def load(data: str, folder_name: str = "") -> dict[str, list[Problem]]:
     if data == "generated":
         return held_out(_generate())
     if data == "official":
-        tables = [Table(path, Path(path.name), "gsm8k") for path in hub.fetch(*_OFFICIAL)]
+        tables = tables_on_hub(*_OFFICIAL, "gsm8k")
     else:  # a subfolder may hold tables of other things
         tables = [
             table

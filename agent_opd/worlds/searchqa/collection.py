@@ -1,29 +1,13 @@
 """A set of questions with the retriever that serves them, and their reference paths."""
 
 import re
-from collections.abc import Iterable
-from pathlib import Path
 
-from agent_opd.worlds import InputError, hub, user_path
-from agent_opd.worlds.searchqa import generator, retrievers
-from agent_opd.worlds.searchqa.questions import (
-    Passage,
-    Question,
-    own_passages,
-    parse_question,
-    question_tables,
-)
+from agent_opd.worlds import InputError, split_files, user_path
+from agent_opd.worlds.searchqa import generator, questions, retrievers
+from agent_opd.worlds.searchqa.questions import Passage, Question
 from agent_opd.worlds.searchqa.retrievers import Embedded, Remote
 from agent_opd.worlds.searchqa.rules import mentions, normalise
-from agent_opd.worlds.split_files import (
-    Table,
-    data_set_of,
-    held_out,
-    is_corpus,
-    log,
-    name_unread,
-    tables_in,
-)
+from agent_opd.worlds.split_files import held_out, is_corpus, log
 from agent_opd.worlds.tables import read_rows
 
 _OFFICIAL = "PeterJinGo/nq_hotpotqa_train", ["train.parquet", "test.parquet"]
@@ -41,39 +25,30 @@ def load(
     if data == "official" and not remote:
         raise InputError(f"the official corpus has 21 million passages. {retrievers.USE_A_SERVER}")
     if data == "official":
-        tables = [Table(x, Path(x.name), data_set_of(x)) for x in hub.fetch(*_OFFICIAL)]
+        tables = split_files.tables_on_hub(*_OFFICIAL)
     else:
-        tables = tables_in(user_path(data), folder_name)
-    by_split = question_tables(tables)
-    paths = [table.path for of_split in by_split.values() for table in of_split]
-    corpora = [table.path for table in tables if is_corpus(table.path)]
+        tables = split_files.tables_in(user_path(data), folder_name)
+    asked = questions.question_tables(tables)
+    corpora = [table.path for table in tables if is_corpus(table.path) and not remote]
     if data != "official":
-        name_unread(user_path(data), {*paths, *([] if remote else corpora)})
-    if len(corpora) > 1 and not remote:
+        split_files.name_unread(user_path(data), {*corpora, *(table.path for _, table in asked)})
+    if len(corpora) > 1:
         raise InputError(f"--data: there are two corpora, {corpora[0]} and {corpora[1]}. Keep one.")
-    passages: Iterable[Passage] = ()
-    if corpora and not remote:
-        passages = retrievers.read_corpus(corpora[0])
-        log.info(f"  corpus: {corpora[0].name}")
-    elif not remote:
-        retrievers.check_size(paths)
+    if not remote:
+        retrievers.check_size(corpora or [table.path for _, table in asked])
 
-    splits, carried = dict[str, list[Question]](), dict[Passage, None]()
-    for split, table in [(name, each) for name in by_split for each in by_split[name]]:
-        questions = []
+    splits, carried = {}, []
+    for split, table in asked:
+        found = []
         for row in read_rows(table.path):
-            questions.append(parse_question(row, table.data_set))
-            if remote or corpora:
-                continue
-            if not (own := list(own_passages(row))):
-                raise InputError(
-                    f"{row.where} carries no paragraphs, and {data} has no corpus.jsonl. Add the "
-                    "corpus, or give --retriever the URL of a server."
-                )
-            carried |= dict.fromkeys(own)
-        log.info(f"  {split}: {len(questions):,} from {table.name}")
-        splits.setdefault(split, []).extend(questions)
-    return held_out(splits), remote or Embedded(carried or passages)
+            found.append(questions.parse_question(row, table.data_set))
+            carried += [] if remote or corpora else questions.own_passages(row)
+        log.info(f"  {split}: {len(found):,} from {table.name}")
+        splits.setdefault(split, []).extend(found)
+    if corpora:
+        log.info(f"  corpus: {corpora[0].name}")
+        return held_out(splits), Embedded(map(questions.parse_passage, read_rows(corpora[0])))
+    return held_out(splits), remote or Embedded(dict.fromkeys(carried))
 
 
 def reference_queries(question: Question, retriever: Embedded | Remote, most: int) -> list[str]:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -40,9 +39,9 @@ class Question:
         return f"{self.source}/{digest[:16]}"
 
 
-def question_tables(tables: list[Table]) -> dict[str, list[Table]]:
-    """By split. Questions whose place names none are a test. A data set without test questions is
-    tested on its dev ones, as in the papers."""
+def question_tables(tables: list[Table]) -> list[tuple[str, Table]]:
+    """Each with its split. Questions whose place names none are a test. A data set without test
+    questions is tested on its dev ones, as in the papers."""
     tested = [table.family for table in tables if table.split == "test"]
     found: dict[str, list[Table]] = {}
     for table in (table for table in tables if not is_corpus(table.path)):
@@ -51,7 +50,7 @@ def question_tables(tables: list[Table]) -> dict[str, list[Table]]:
             found.setdefault("test" if stands_in else table.split or "test", []).append(table)
     if not found:
         raise InputError("--data has no file of questions, such as test.jsonl.")
-    return found
+    return [(split, table) for split in found for table in found[split]]
 
 
 def _answers(row: Row) -> list[str]:
@@ -76,11 +75,18 @@ def parse_question(row: Row, data_set: str) -> Question:
     return Question(text, answers, source or data_set, list(dict.fromkeys(titles)), ids)
 
 
-def own_passages(row: Row) -> Iterator[Passage]:
-    """The paragraphs that a question carries with it."""
+def own_passages(row: Row) -> list[Passage]:
+    """The paragraphs that a question carries with it, in place of a corpus."""
+    passages = []
     for title, sentences in _pairs(row, "context", "sentences", "content"):
         text = " ".join(Row(row.where, {"context": sentences}).texts("context"))
-        yield Passage(f'"{title}"\n{" ".join(text.split())}')
+        passages.append(Passage(f'"{title}"\n{" ".join(text.split())}'))
+    if not passages:
+        raise InputError(
+            f"{row.where} carries no paragraphs, and --data has no corpus.jsonl. Add the corpus, "
+            "or give --retriever the URL of a server."
+        )
+    return passages
 
 
 def _pairs(row: Row, name: str, *second: str) -> list[tuple[str, object]]:

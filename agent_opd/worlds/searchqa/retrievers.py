@@ -15,8 +15,8 @@ from filelock import FileLock
 
 from agent_opd.worlds import InputError
 from agent_opd.worlds.bm25 import Index
-from agent_opd.worlds.searchqa.questions import Passage, parse_passage
-from agent_opd.worlds.tables import MAX_FILE_BYTES, read_rows
+from agent_opd.worlds.searchqa.questions import Passage
+from agent_opd.worlds.tables import MAX_FILE_BYTES
 
 TOP_K = 3
 MAX_PASSAGES = 1_000_000
@@ -33,15 +33,6 @@ def check_size(paths: list[Path]) -> None:
     """Before any parsing, so that a corpus that is too large is refused at once."""
     if sum(path.stat().st_size for path in paths) > MAX_FILE_BYTES:
         raise InputError(f"{paths[0]}: {_TOO_LARGE}")
-
-
-def read_corpus(path: Path) -> Iterable[Passage]:
-    check_size([path])
-    if path.suffix.lower() == ".jsonl":
-        with path.open("rb") as file:
-            if sum(line.endswith((b"}\n", b"}\r\n")) for line in file) > MAX_PASSAGES:
-                raise InputError(f"{path}: {_TOO_LARGE}")
-    return map(parse_passage, read_rows(path))
 
 
 class Embedded:

@@ -53,8 +53,7 @@ def read_by_asin(path: Path) -> dict[str, Row]:
     }
 
 
-def read_products(folder: Path) -> list[Product]:
-    items, notes = product_files(folder)
+def read_products(items: Path, notes: Path) -> list[Product]:
     return parse_products(read_rows(items), read_by_asin(notes))
 
 

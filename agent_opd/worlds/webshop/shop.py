@@ -54,9 +54,9 @@ def load(data: str, kind: str, split_by: str) -> tuple[Shop, dict[str, list[Goal
     if data == "generated" and kind == "human":
         raise InputError("--goals human needs --data, a folder with items_human_ins.json.")
     folder, rng = user_path(data), random.Random(0)  # the same prices and goals in every run
-    products = generate_products() if data == "generated" else catalogue.read_products(folder)
-    shop = Shop(products, rng)
     files = [] if data == "generated" else catalogue.product_files(folder)
+    products = catalogue.read_products(*files) if files else generate_products()
+    shop = Shop(products, rng)
     if kind == "human":
         files.append(catalogue.find_file(folder, "items_human_ins.json"))
         instructions = catalogue.read_by_asin(files[-1])
@@ -73,7 +73,7 @@ def load(data: str, kind: str, split_by: str) -> tuple[Shop, dict[str, list[Goal
 
 class Visit:
     def __init__(self, shop: Shop, goal: Goal) -> None:
-        self._shop, self._goal = shop, goal
+        self._shop, self.goal = shop, goal
         self._hits: list[Product] = []
         self._number = 1  # of the results page
         self.page = "start"  # or results, item, one of the sub-pages, done
@@ -105,7 +105,7 @@ class Visit:
         elif name in _SUB_PAGES:
             self.page = name
         elif name == "buy now":
-            score = self._shop.grade(self._goal, self.product, list(self.chosen.values())).score
+            score = self._shop.grade(self.goal, self.product, list(self.chosen.values())).score
             self.page, self.score = "done", score
         else:
             groups = [group for group, values in self.product.options.items() if name in values]
@@ -128,11 +128,6 @@ class Visit:
             values = [value for values in self.product.options.values() for value in values]
             names += [*_SUB_PAGES, "buy now", *values]
         return list(dict.fromkeys(names))
-
-    def text(self) -> str:
-        """The page as the original prints it."""
-        site = ["WebShop"] if self.page == "start" else []
-        return " [SEP] ".join([*site, "Instruction:", self._goal.text.strip(), *self.parts()])
 
     def parts(self) -> list[str]:
         """What follows the goal on the page. It never shows which options are chosen."""

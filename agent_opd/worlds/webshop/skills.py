@@ -2,7 +2,7 @@
 
 import re
 
-GENERAL = (
+_GENERAL = (
     "[Privileged skills]\n"
     "Search for the kind of product together with its qualities, and leave the price out.\n"
     "Open a product that fits, click every option that the request names, and only then buy.\n"
@@ -36,4 +36,4 @@ def skill_text(request: str) -> str:
         for keywords, advice in BY_KEYWORDS.items()
         if re.search(rf"\b(?:{keywords})(?:e?s)?\b", request.lower())
     )
-    return "\n".join([GENERAL, *fitting])
+    return "\n".join([_GENERAL, *fitting])
