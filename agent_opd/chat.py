@@ -130,7 +130,6 @@ class Chat:
         text = self.defuse(text)
         return self.encode(self.frame.replace("\0", text.strip() if self._trims else text))
 
-
     def defuse(self, text: str) -> str:
         """History repeats what the model wrote, where "<|im_end|>" must not end the message."""
         return self._markers.sub(" ", text)

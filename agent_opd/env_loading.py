@@ -72,11 +72,6 @@ def file_and_class(name: str) -> tuple[Path, str]:
     return shipped_or_own(file).resolve(), class_name
 
 
-def is_loaded(name: str) -> bool:
-    """Whether this environment's rules can be had without running a user's file."""
-    return name in BUILT_IN or file_and_class(name) in _latest
-
-
 def _own_class(name: str) -> type[Env]:
     path, class_name = file_and_class(name)
     if not path.is_file():

@@ -161,7 +161,7 @@ def test_a_reply_needs_no_thought_if_the_template_closed_one(models, architectur
     ],
 )
 def test_parsing(reply, action, valid):
-    assert Env().parse(reply) == (action, valid)
+    assert AlfWorld().parse(reply) == (action, valid)
 
 
 def test_a_long_prompt_loses_history_first_and_never_the_task_or_the_template(models):

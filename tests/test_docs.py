@@ -70,7 +70,11 @@ def test_flags_exist(page):
     names = {field.name for cls in classes for field in fields(cls)}
     for path in TOOLS:  # tyro makes flags of a command's parameters
         for node in ast.parse(read(path)).body:
-            if isinstance(node, ast.FunctionDef) and node.name in ("main", path.stem, path.parent.name):
+            if isinstance(node, ast.FunctionDef) and node.name in (
+                "main",
+                path.stem,
+                path.parent.name,
+            ):
                 names |= {argument.arg for argument in node.args.args}
     known = {*map(flag, names), *(flag(f"no_{name}") for name in names), "--help"}
     known |= set(re.findall(r'add_argument\("(--\S+)"', read(ROOT / "lab/compare/command.py")))
@@ -92,7 +96,10 @@ def test_commands_parse(page):
 
 @each_page
 def test_functions_and_files_exist(page):
-    text, modules = re.sub("```.*?```", "", read(page), flags=re.DOTALL), {x.stem for x in SOURCES + SUPPORT}
+    text, modules = (
+        re.sub("```.*?```", "", read(page), flags=re.DOTALL),
+        {x.stem for x in SOURCES + SUPPORT},
+    )
     for module, name in re.findall(r"`(\w+)\.(\w+)`", text):
         if name == "py":
             assert module in modules | {"env", "script", "tea", "novelty", "test_methods"}

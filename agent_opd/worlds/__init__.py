@@ -17,12 +17,3 @@ def user_path(text: str) -> Path:
     except OSError as error:
         raise InputError(f"cannot use the path {text}: {error.strerror}.") from error
     return path
-
-
-def check_writable(out: Path) -> None:
-    """By trying it, in the nearest folder that exists. Nothing is left there."""
-    folder = out if out.is_dir() else next(x for x in out.absolute().parents if x.exists())
-    try:
-        tempfile.TemporaryFile(prefix=".", dir=folder).close()
-    except OSError as error:
-        raise InputError(f"cannot write to {out}: {error.strerror}. Change --out.") from error

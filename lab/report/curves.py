@@ -13,9 +13,9 @@ MAX_POINTS = 200  # of a line; a longer one is averaged over stretches of update
 MAX_CHARTS = 100  # of a section
 
 LEARNING = {
-    "eval/success": "Held-out tasks won",
+    "eval/success": "Evaluation tasks won",
     "train/success": "Training episodes won",
-    "eval/score": "Partial credit on held-out tasks",
+    "eval/score": "Partial credit on evaluation tasks",
     "train/turns": "Turns per episode",
     "train/tied_share": "Groups that tie, and so teach nothing",
     "train/entropy": "Entropy per token",

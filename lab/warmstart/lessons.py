@@ -6,9 +6,10 @@ A turn without text always shows the demonstrator's own action.
 
 import copy
 import random
+import re
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 
@@ -16,6 +17,7 @@ from agent_opd.env_loading import env_member, make_env
 from agent_opd.settings import Settings
 from agent_opd.tasks import in_drawn_order
 from agent_opd.worlds import InputError
+from agent_opd.worlds.webshop.generator import KINDS, QUALITIES
 from envs import Env, Observation, Task
 from lab.privileged import Privileged, replay, swapped
 from lab.warmstart.transcripts import Shown, after_prefill, read_wins
@@ -55,6 +57,7 @@ class Lessons:
         self._has_player = bool(self._player) and not episodes
         tasks = in_drawn_order(env.tasks("train"))
         self._wins = read_wins(episodes, env, tasks, prefill or "") if episodes else {}
+        self._in_our_shop = (settings.env, settings.data) == ("webshop", "generated")
         self._path = cache(env.reference_path)
         self._played: deque[str] = deque(maxlen=1000)  # the player's latest actions, in any task
         if episodes:
@@ -89,7 +92,8 @@ class Lessons:
                 for turn, reply in enumerate(shown.replies):
                     if reply is not None:
                         turns += 1
-                        yield self._example(shown, turn, rng)
+                        example = self._example(shown, turn, rng)
+                        yield _relabelled(example, rng) if self._in_our_shop else example
             if not turns:
                 raise InputError("the demonstrations hold no turn. Raise --demonstrations.")
 
@@ -163,6 +167,20 @@ class Lessons:
         history = [(saw.text, did) for saw, did in zip(seen, done, strict=False)]
         history = history[max(turn - self._settings.history, 0) :]
         return Example(task, history, seen[-1], text, kind == "path", reply)
+
+
+def _relabelled(example: Example, rng: random.Random) -> Example:
+    """With other product ids. A model that learnt them by heart could open no held-out product."""
+    count = len(QUALITIES) * sum(map(len, KINDS.values()))
+    shift = rng.randrange(count)
+
+    def swap(text: str) -> str:
+        return re.sub(r"9(\d{9})", lambda found: f"9{(int(found[1]) + shift) % count:09d}", text)
+
+    now = Observation(swap(example.now.text), tuple(map(swap, example.now.admissible)))
+    history = [(swap(saw), swap(did)) for saw, did in example.history]
+    privileged, reply = swap(example.privileged), swap(example.reply)
+    return replace(example, history=history, now=now, privileged=privileged, reply=reply)
 
 
 def reply_for(env: Env, action: str, thought: str, prefill: str) -> str:

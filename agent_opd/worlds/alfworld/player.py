@@ -5,7 +5,7 @@ the observations in the prompt.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -25,10 +25,10 @@ def decide(
 ) -> tuple[str, str]:
     """A thought and an action for an envs.Task. `told` holds a privileged path's or peer's."""
     recent = [x for x in recent if x != "Nothing happens."] or [""]
-    thought, action = handle(task, recent, offered, lambda _: APPLIANCES[task.type])
+    thought, action = _handle(task, recent, offered)
     if action:
         return thought, action
-    visited = places_in(recent)
+    visited = _places_in(recent)
     kind, number = visited[-1] if visited else ("middle", "1")
     thought, here = f"{thought} {kind} {number}", f"{kind} {number}"
     if f"open {here}" in offered:
@@ -46,13 +46,8 @@ def decide(
     return thought, f"go to {next((x for x in onward if x in places), places[0])}"
 
 
-def handle(
-    task: Any,
-    recent: Sequence[str],
-    offered: Sequence[str],
-    appliance: Callable[[list[str]], str],
-) -> tuple[str, str]:
-    """All but the search, for which the action is empty. `appliance` picks one of the room's."""
+def _handle(task: Any, recent: Sequence[str], offered: Sequence[str]) -> tuple[str, str]:
+    """All but the search, for which the action is empty."""
     named = re.search(r" (?:a|some|two|at|the) (?:clean |hot |cool )?(\w+) .* (\w+)\.", task.text)
     assert named, task.text
     thing, target = named.groups()
@@ -74,9 +69,9 @@ def handle(
         action = first(f"use {target} .*")
         status = f"held {target} {'here' if action else 'absent'}"
     elif task.type in APPLIANCES and recent[-1].startswith("You pick up"):
-        ways = {x: first(f"{_TREAT} .* {x} 1", f"go to {x} 1") for x in APPLIANCES.values()}
-        chosen = appliance([x for x in ways if ways[x]])
-        status, action = f"held {task.type} {chosen}", ways.get(chosen, deliver)
+        appliance = APPLIANCES[task.type]
+        status = f"held {task.type} {appliance}"
+        action = first(f"{_TREAT} .* {appliance} 1", f"go to {appliance} 1")
     elif task.type in APPLIANCES and not treated and first(f"{_TREAT} .*"):
         status, action = "held", first(f"{_TREAT} .*")
     else:
@@ -85,7 +80,7 @@ def handle(
     return f"{task.type} {target} {thing} {status}", action
 
 
-def places_in(recent: Sequence[str]) -> list[tuple[str, str]]:
+def _places_in(recent: Sequence[str]) -> list[tuple[str, str]]:
     return re.findall(r"(?:arrive at|open the|to the|from the) (\w+) (\d+)", " ".join(recent))
 
 
