@@ -79,7 +79,8 @@ class Env:
     scripted_player: ClassVar[Callable | None] = None  # for `lab warmstart`
 
     # A setting's name gives its default here. Under "paper" stand values that a preset may replace,
-    # and under "laptop", "gpu" and "generated" those for that preset or for generated tasks.
+    # under "laptop", "gpu" and "generated" those for that preset or for generated tasks, and under
+    # "tiny" those for a tiny model on generated tasks.
     default_settings: ClassVar[dict[str, Any]] = {
         "paper": {"data": "generated", "max_turns": 15, "exact_actions": True}
     }
@@ -164,6 +165,7 @@ class AlfWorld(Env):
         "gpu": {"max_turns": 30, "max_prompt_tokens": 1024, "stop_at_action": True}
         | {"eval_tasks": 0},  # all 140 seen games, as published results do
         "generated": {"max_turns": 15},
+        "tiny": {"updates": 24, "eval_every": 12},
     }
 
     @classmethod

@@ -174,7 +174,8 @@ def with_adapters_merged(model: Any) -> Any:
 
 def _tiny_model(settings: Settings) -> Path:
     """A subclass of a built-in environment gets its parent's."""
-    return TINY_MODELS / Path(env_loading.family_of(settings.env)).name
+    family = Path(env_loading.family_of(settings.env)).name
+    return TINY_MODELS / ("alfworld-early" if family == "alfworld" else family)
 
 
 def _local_folder(settings: Settings) -> Path:

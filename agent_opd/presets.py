@@ -13,7 +13,7 @@ from agent_opd.worlds import InputError
 Layer = dict[str, Any]
 TINY_MARK = "agent_opd_tiny"  # in a tiny model's config.json
 BATCH_SIZES = ("tasks_per_update", "group_size", "max_turns")
-_OF_AN_ENV = ("paper", "laptop", "gpu", "generated")  # the layers within Env.default_settings
+_OF_AN_ENV = ("paper", "laptop", "gpu", "generated", "tiny")  # within Env.default_settings
 _AMPLE_MEMORY = 12 << 30  # bytes, from which a laptop need not recompute layers
 
 _EVERY_RUN = {"plain_reasoning": True, "engine": "builtin", "eval_split": "test"}
@@ -73,8 +73,7 @@ def layers(cls: Any, shared: type, preset: str, flags: Layer) -> list[Layer]:
     chosen = merged([vars(shared), *by_preset, *outright, flags])
     tiny, generated = is_tiny(chosen["model"]), chosen["data"] == "generated"
     lora, laptop = bool(chosen["lora_rank"] or chosen["adapter"]), preset == "laptop"
-    early = laptop and generated and is_tiny(chosen["model"], "early")
-    pretrained = laptop and not tiny
+    pretrained, as_shipped = laptop and not tiny, laptop and tiny and generated
     little_memory = psutil.virtual_memory().total < _AMPLE_MEMORY
     conditional: list[tuple[bool, Layer]] = [
         (generated, _GENERATED_DATA | of_env["generated"]),
@@ -82,13 +81,14 @@ def layers(cls: Any, shared: type, preset: str, flags: Layer) -> list[Layer]:
         (tiny, {"learning_rate": 1e-4}),
         (pretrained, {"learning_rate": 3e-4 if lora else 3e-5}),
         (tiny, _TINY_MODEL),
-        (early, {"updates": 24, "eval_every": 12} | _NO_PASS_FOR_TIES),  # it learns more slowly
+        (as_shipped, _NO_PASS_FOR_TIES | of_env["tiny"]),  # may give another learning rate
         (pretrained, _PRETRAINED_ON_LAPTOP | {"gradient_checkpointing": little_memory}),
         (pretrained and generated, _NO_PASS_FOR_TIES),  # the only tasks that we tuned on
         (pretrained and generated and family == "searchqa", {"micro_batch": 12}),  # short prompts
     ]
     found = [*by_preset, *(layer for holds, layer in conditional if holds), *outright]
     found.append(cls.LAPTOP if tiny and laptop else {})
+    found.append(cls.LAPTOP_BY_ENV.get(family, {}) if as_shipped else {})
 
     # GraphOPD needs several steps an update, so one mini-batch must not hold a whole batch.
     sizes = merged([{x: getattr(cls, x) for x in (*BATCH_SIZES, "minibatch_turns")}, *found, flags])
@@ -124,11 +124,11 @@ def _by_env(cls: Any, name: str) -> bool:
     return any(name in values for values in cls.BY_ENV.values())
 
 
-def is_tiny(model: str, kind: str = "") -> bool:
+def is_tiny(model: str) -> bool:
     """Also a rebuilt or further trained tiny model: its config.json carries the mark."""
     try:
-        config = shipped_or_own(model) / "config.json"
-        mark = f'"{TINY_MARK}": "{kind}"' if kind else TINY_MARK
-        return not kind if model == "tiny" else bool(model) and mark in config.read_text("utf-8")
+        return model == "tiny" or TINY_MARK in (shipped_or_own(model) / "config.json").read_text(
+            "utf-8"
+        )
     except (OSError, ValueError):
         return False

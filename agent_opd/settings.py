@@ -110,6 +110,7 @@ class Settings:
 
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # a script's own defaults, by environment
     LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults for the tiny model's preset
+    LAPTOP_BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # the same, on generated tasks
     TRAINS: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -210,7 +211,9 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
         if (number := found.pop(name, "")).isdecimal():
             found[name] = int(number)
     on_gpu = torch.cuda.is_available() and found.get("device") != "cpu"
-    usual = "gpu" if on_gpu and not presets.is_tiny(found.get("model", "")) else "laptop"
+    usual = (
+        "gpu" if on_gpu and not ("model" in found and presets.is_tiny(found["model"])) else "laptop"
+    )
     defaults = make_settings(cls, **{"preset": usual} | found)
     return tyro.cli(cls, default=defaults, args=argv)
 

@@ -17,7 +17,7 @@ from agent_opd.worlds import InputError
 from lab.__main__ import main as lab
 from lab.compare import command as compare
 from lab.compare import comparison, jobs
-from lab.intervals import over_seeds, over_seeds_and_tasks, success_over_tasks
+from lab.intervals import over_seeds_and_tasks, success_over_tasks
 from lab.scripts import load_script
 from tests.helpers import FLAGS, ROOT, read_log
 
@@ -35,8 +35,12 @@ def test_intervals_cover_the_truth_without_being_useless(seeds, of_seed, of_task
 
 
 def test_intervals_in_their_textbook_cases():
-    assert over_seeds([1, 2, 3]) == pytest.approx((2, 2 - 2.4841, 2 + 2.4841), abs=1e-4)
-    assert over_seeds_and_tasks([[1, 2, 3]]) == pytest.approx(over_seeds([1, 2, 3]))
+    assert over_seeds_and_tasks(np.array([1, 2, 3])[:, None]) == pytest.approx(
+        (2, 2 - 2.4841, 2 + 2.4841), abs=1e-4
+    )
+    assert over_seeds_and_tasks([[1, 2, 3]]) == pytest.approx(
+        over_seeds_and_tasks(np.array([1, 2, 3])[:, None])
+    )
     once = [1] * 7 + [0] * 13
     for plays in (1, 4):  # plays that always agree add nothing
         assert success_over_tasks([once] * plays)[1:] == pytest.approx(wilson_interval(7, 20))

@@ -13,12 +13,12 @@ import grpo
 import smrc_sd
 import uniopsd
 from agent_opd import matchers
-from agent_opd.env_loading import make_env
+from agent_opd.env_loading import env_member, make_env
 from agent_opd.footprints import Footprint, python_footprints, search_footprints, webshop_footprints
 from agent_opd.loading import TINY_MODELS
-from agent_opd.settings import ENVS, parse_settings
+from agent_opd.settings import parse_settings
 from agent_opd.worlds import InputError
-from envs import Observation, Reference
+from envs import BUILT_IN, Observation, Reference
 from lab.warmstart.command import warmstart
 from tests.helpers import ROOT, SCRIPTS, distance, make_turn, play, read_log, small, train
 
@@ -36,7 +36,7 @@ def tea(tmp_path_factory):
     return chosen
 
 
-@pytest.mark.parametrize("env", [*ENVS, "own"])
+@pytest.mark.parametrize("env", [*BUILT_IN, "own"])
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
 def test_every_script_trains_on_every_environment(request, tmp_path, script, env):
     chosen = request.getfixturevalue("tea") if env == "own" else {"env": env}
@@ -66,7 +66,7 @@ def test_an_update_on_real_data(models, real_shop, real_questions, tmp_path, scr
 def test_the_core_needs_no_benchmark_package(tmp_path, monkeypatch):
     for name in ("alfworld", "textworld", "pyarrow", "spacy", "pyserini", "faiss"):
         monkeypatch.setitem(sys.modules, name, None)
-    for env in ENVS:
+    for env in BUILT_IN:
         train(grpo, tmp_path / env, env=env)
         assert read_log(tmp_path / env)[-1]["update"] == 1
 
@@ -159,7 +159,13 @@ def test_bad_choices_are_refused(refusal, tmp_path, monkeypatch, flags, named):
 # GraphOPD's footprints
 
 
-@pytest.mark.parametrize("extract", [*graphopd.FOOTPRINTS.values(), graphopd.word_footprints])
+@pytest.mark.parametrize(
+    "extract",
+    [
+        env_member(env, "footprints") or graphopd.alfworld_footprints
+        for env in [*BUILT_IN, "a.py:B"]
+    ],
+)
 def test_footprints_survive_garbled_text(extract):
     rng = random.Random(0)
     words = [

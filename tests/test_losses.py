@@ -11,7 +11,7 @@ import grpo
 import sdar
 import smrc_sd
 import uniopsd
-from agent_opd.experiment import evaluation_subset, gradient_norm
+from agent_opd.experiment import _gradient_norm, evaluation_subset
 from agent_opd.worlds import InputError
 from agent_opd.worlds.alfworld.room import TASK_TYPES
 from agent_opd.worlds.alfworld.skills import BY_TYPE, GENERAL
@@ -84,7 +84,7 @@ def test_the_snapshot_term_is_zero_in_the_first_minibatch_and_acts_in_later_ones
         student = policy.forward(micro.turns)
         extra, _ = graphopd.extra_loss(student, micro, credits, policy, settings)
         divergence = max(credits[turn].diagnostics["divergence"] for turn in micro.turns)
-        sizes.append((divergence, gradient_norm(policy, extra)))
+        sizes.append((divergence, _gradient_norm(policy.weights, extra)))
         common.grpo_loss(student, micro, credits, settings)[0].backward()
         policy.step()
     assert len(sizes) > 2 and sizes[0][0] == 0 and sizes[0][1] < 1e-6

@@ -13,8 +13,9 @@ import grpo
 import smrc_sd
 from agent_opd import experiment
 from agent_opd.env_loading import make_env
-from agent_opd.settings import ENVS, Settings, make_settings, parse_settings
+from agent_opd.settings import Settings, make_settings, parse_settings
 from agent_opd.worlds import InputError
+from envs import BUILT_IN
 from lab import evaluate
 from lab.__main__ import main as lab
 from lab.scripts import load_script
@@ -70,7 +71,7 @@ def subclass(env, tmp_path):
     return f"{tmp_path / 'mine.py'}:Mine"
 
 
-@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize("env", BUILT_IN)
 def test_an_empty_subclass_has_its_parents_defaults(env, tmp_path):
     own = subclass(env, tmp_path)
     for script in SCRIPTS:
@@ -80,7 +81,7 @@ def test_an_empty_subclass_has_its_parents_defaults(env, tmp_path):
 
 
 @pytest.mark.parametrize("script", [graphopd, smrc_sd])
-@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize("env", BUILT_IN)
 def test_an_empty_subclass_gives_its_parents_weights(env, script, tmp_path):
     chosen = {"max_new_tokens": 16, "max_turns": 4, "distill_coef": 0.5}
     parent = train(script, tmp_path / "parent", env=env, **chosen)

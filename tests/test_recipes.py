@@ -10,9 +10,9 @@ import torch
 import common
 import grpo
 from agent_opd import experiment
-from agent_opd.settings import ENVS, parse_settings
+from agent_opd.settings import parse_settings
 from agent_opd.worlds import InputError
-from envs import AlfWorld
+from envs import BUILT_IN, AlfWorld
 from lab.__main__ import main as lab
 from recipes import dapo, opd, rlsd, skill_sd, vine
 from tests.helpers import (
@@ -54,7 +54,7 @@ def chosen_for(name, env, tmp_path):
     return script, chosen
 
 
-@pytest.mark.parametrize("env", [env for env in ENVS if env != "searchqa"])
+@pytest.mark.parametrize("env", [env for env in BUILT_IN if env != "searchqa"])
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != "gkd"])
 def test_a_recipe_runs_on_each_environment(name, env, tmp_path):
     script, chosen = chosen_for(name, env, tmp_path)

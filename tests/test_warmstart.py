@@ -7,7 +7,9 @@ import shlex
 from itertools import islice
 
 import pytest
+import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import graphopd
 import grpo
@@ -20,6 +22,7 @@ from lab.warmstart import command as warmstarts
 from lab.warmstart import imitation
 from lab.warmstart.command import warmstart
 from lab.warmstart.lessons import Lessons, reply_for
+from lab.warmstart.muon import Muon
 from lab.warmstart.transcripts import read_wins
 from tests.helpers import (
     FLAGS,
@@ -278,3 +281,29 @@ def test_a_transcripts_turns_are_taught_or_counted(tmp_path, capsys):
     (shown,) = read_wins(str(path), env, [task], "")[task]
     assert shown.replies[0] is None and all(env.parse(reply)[1] for reply in shown.replies[1:])
     assert f"1 of {len(turns)} turns are marked as badly formed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("shape", [(8, 32), (32, 8)])
+def test_muon_steps_about_equally_in_every_direction_of_the_gradient(shape):
+    weight = torch.zeros(shape, requires_grad=True)
+    weight.grad = gradient = 100 * torch.randn(shape)
+    Muon([weight]).step(rate=1)
+    sizes = torch.linalg.svdvals(weight.detach())
+    assert 0.6 < sizes.min() <= sizes.max() < 1.3 and (weight * gradient).sum() < 0
+    assert weight.grad is None
+
+
+def test_a_model_for_rooms_is_saved_as_a_plain_one_that_equals_the_trained_one(
+    tmp_path, monkeypatch
+):
+    write_games(tmp_path)
+    ids, trained, imitate = torch.arange(260, 290)[None], [], imitation.train
+
+    def watched(policy, *more, **named):
+        imitate(policy, *more, **named)
+        trained.append(policy.model(ids).logits.detach())
+
+    monkeypatch.setattr(imitation, "train", watched)
+    warmstart("alfworld", str(tmp_path / "model"), steps=2, data=str(tmp_path), eval_tasks=1)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
+    assert (saved(ids).logits - trained[0]).abs().max() < 0.02 * trained[0].abs().max()

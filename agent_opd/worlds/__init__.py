@@ -1,7 +1,6 @@
 """What the wrappers in envs.py wrap: simulators, data readers and task generators. No torch."""
 
 import os
-import tempfile
 from pathlib import Path
 
 

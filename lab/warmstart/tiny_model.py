@@ -54,8 +54,6 @@ def build(source: Lessons, settings: Settings, steps: int) -> Policy:
         everywhere = source.examples(random.Random(seed), env.tasks("train"))
         sample = list(islice(everywhere, min(30_000, 100 * steps)))
         model, tokenizer = new_model(env, sample, _varying_in_rooms(sample), seed, **_FOR_ROOMS)
-        if generated:  # the laptop preset has other defaults for it
-            model.config.update({TINY_MARK: "early"})
     else:
         sample = list(islice(stream, min(_SAMPLE, 32 * steps)))
         small = _FOR_WORKSHOP if settings.env == "workshop" else {}
