@@ -18,6 +18,7 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -104,7 +105,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     narrow_base = loading.lora_rank(settings) and loading.uses_bfloat16(settings, device)
     with loading.located(settings) as name:  # a folder, or a name on the Hugging Face hub
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        model, report = AutoModelForCausalLM.from_pretrained(  # type: ignore
             name,
             dtype=torch.float32,  # in bfloat16, steps of 1e-6 would be rounded away
             device_map={"": "cpu" if narrow_base else device},  # it may fit only once narrowed
@@ -112,7 +113,6 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
             trust_remote_code=False,
             output_loading_info=True,
         )
-        model, report = loaded
         loading.check_model(name, model, tokenizer, report["missing_keys"])
     if settings.gradient_checkpointing:
         memory.checkpoint_layers(model)
@@ -121,9 +121,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     elif rank := settings.lora_rank:
         from peft import LoraConfig, get_peft_model  # slow to import
 
-        lora = LoraConfig(
-            task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
-        )
+        lora = LoraConfig("CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)  # the same start in every process, and on a resume
             model = get_peft_model(model, lora)
@@ -138,14 +136,14 @@ class Policy:
         self.chat = Chat(tokenizer, model.generation_config.eos_token_id, settings.plain_reasoning)
         self.settings, self.rollout_batch = settings, settings.rollout_batch
         # The model's own top-k, top-p and penalties would sample from what we do not score.
-        self.own_generation_config = model.generation_config
-        model.generation_config = GenerationConfig()
+        self.own_defaults, model.generation_config = model.generation_config, GenerationConfig()
         self.bfloat16 = loading.uses_bfloat16(settings, model.device)  # to compute in
         self.autocast = partial(torch.autocast, model.device.type, torch.bfloat16, self.bfloat16)
         self.vocabulary = len(model.get_output_embeddings().weight)
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         rate, decay = settings.learning_rate, settings.weight_decay
         self.optimizer = torch.optim.AdamW(self.weights, rate, weight_decay=decay, fused=True)
+        self.copies: WeakSet[Policy] = WeakSet()  # a run checks that a resume would lose none
         self.start: Policy | None = self.frozen() if settings.kl_coef else None  # for the KL term
         # A small model that is its own live teacher forgets how to read privileged text.
         self.lagging: Policy | None = self.frozen(False) if settings.teacher_rate < 1 else None
@@ -160,6 +158,7 @@ class Policy:
         snapshot = copy.copy(self)
         snapshot.model = memory.frozen_copy(self.model, self.bfloat16 and may_round)
         snapshot.lagging = None
+        self.copies.add(snapshot)
         return snapshot
 
     def sample(self, prompts: list[Prompt], temperature: float) -> list[list[int]]:
@@ -415,22 +414,17 @@ def minibatches(
         if not packs or len(turns_of([*packs[-1], batch[index]])) > settings.minibatch_turns:
             packs.append([])
         packs[-1].append(batch[index])
-    size, middle = settings.micro_batch, len(packs) // 2
-    return [
-        MiniBatch(pack, micro_batches(turns_of(pack), idle, size, with_probe=n == middle))
-        for n, pack in enumerate(packs)
-    ]
-
-
-def micro_batches(
-    turns: list[Turn], idle: Container[Turn], size: int, with_probe: bool
-) -> list[MicroBatch]:
-    active = [turn for turn in turns if turn not in idle] or turns[:1]  # AdamW steps even on zeros
-    total, read = (sum(len(turn.reply_ids) for turn in some) for some in (turns, active))
-    micros = [MicroBatch(x, total, False, total - read) for x in split_by_prefix(active, size)]
-    if with_probe and micros:  # a random one goes first, to the process that writes the logs
-        micros.insert(0, replace(micros.pop(int(torch.randint(len(micros), ()))), probe=True))
-    return parallel.share(micros)
+    result = []
+    for pack in packs:
+        turns = turns_of(pack)
+        active = [t for t in turns if t not in idle] or turns[:1]  # AdamW steps even on zeros
+        total, read = (sum(len(turn.reply_ids) for turn in some) for some in (turns, active))
+        parts = split_by_prefix(active, settings.micro_batch)
+        micros = [MicroBatch(part, total, probe=False, idle_count=total - read) for part in parts]
+        if micros and pack is packs[len(packs) // 2]:  # first, for the process that writes the logs
+            micros.insert(0, replace(micros.pop(int(torch.randint(len(micros), ()))), probe=True))
+        result.append(MiniBatch(pack, parallel.share(micros)))
+    return result
 
 
 def split_by_prefix(turns: Sequence[Turn], size: int) -> list[list[Turn]]:

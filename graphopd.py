@@ -105,7 +105,8 @@ class Settings(SharedSettings):
 # 1. Footprints: the state that each turn read and wrote, found by rule from text alone [paper].
 # A Footprint has two sets of "entity|attribute" keys, `reads` and `writes`, and a flag `goal` for a
 # turn that acts on the task itself. Opening a fridge reads "agent|at" and writes "fridge 1|open";
-# taking an egg from it then reads that key. The other environments' rules are in footprints.py.
+# taking an egg from it then reads that key. The other environments' rules are in
+# agent_opd/footprints.py.
 
 OBJECT, PLACE = r"(?P<o>[a-z]+ \d+)", r"(?P<r>[a-z]+ \d+)"  # {r}: a receptacle, or the knife
 ALFWORLD_RULES = [  # (the observation, which shows that the action worked; reads; writes)
@@ -383,7 +384,7 @@ def whole_vocabulary_kl(
 
 
 def main(settings: Settings) -> None:
-    watched = {"credit/has_graph": "share of turns whose episode's footprints give a dependency"}
+    watched = {"credit/has_graph": "share of turns in a graph with a dependency, from footprints"}
     watched |= {"credit/divergence": "mean gap between student and teacher"} | experiment.GRAD_RATIO
     run = experiment.Run(settings, __file__, watched if settings.distils else {})
     policy, state = run.policy, run.state

@@ -114,7 +114,7 @@ def signature(actions: Sequence[str], start: str, tracked: set[str] | None = Non
 # a turn's action, so neither that action nor the reward plays a part. `seen` holds the first
 # observation and one after each of `actions`. A Match has that `position` (None if none fits),
 # the `candidates` that would go on from there, and the student's `state` in a line of text.
-# The other environments' matchers are in matchers.py.
+# The other environments' matchers are in agent_opd/matchers.py.
 
 
 def agreement(ours: Signature, on_path: Signature) -> dict[str, bool]:

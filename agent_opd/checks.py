@@ -4,7 +4,7 @@ import heapq
 import json
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from agent_opd.chat import Chat, Prompt
 from agent_opd.settings import Settings
 from agent_opd.stepping import Worlds
 from agent_opd.worlds import InputError
-from common import Episode, Metrics, turns_of
+from common import Episode, Metrics, Policy, turns_of
 from envs import Env, Task
 
 RETURN_A_PAIR = "credit() must return a pair: a dictionary from turn to Credit, and the state."
@@ -32,13 +32,28 @@ def check_result(batch: list[Episode], credits: Any, state: Any) -> None:
     for turn in turns_of(batch):
         check_credit(credits.get(turn), len(turn.reply_ids))
     try:
-        survives = json.loads(json.dumps(state)) == state
-    except (TypeError, ValueError):
+        survives = json.loads(json.dumps(plain_part(state))) == plain_part(state)
+    except (AttributeError, TypeError, ValueError):
         survives = False
     if not survives:
         raise InputError(
-            "credit(): the state is saved as JSON, so it needs text keys and plain Python "
-            "values. Convert tensors and arrays with .tolist(), and use lists, not tuples."
+            "credit(): the state is a dictionary with text keys. A value is a tensor, a frozen "
+            "policy, or saved as JSON: so convert arrays with .tolist(), and use lists, not tuples."
+        )
+
+
+def plain_part(state: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint holds as JSON."""
+    return {key: x for key, x in state.items() if not isinstance(x, Tensor | Policy)}
+
+
+def check_copies(policy: Policy, lasting: Iterable[Policy], state: dict[str, Any]) -> None:
+    """`lasting` copies are older than the update. A resume would make them anew, of the student."""
+    kept = [policy.start, policy.lagging, *state.values()]
+    if any(all(copy is not x for x in kept) for copy in lasting):
+        raise InputError(
+            "a policy.frozen() that outlives an update must lie in the state, or --resume would "
+            'lose it. Write: teacher = state.setdefault("teacher", policy.frozen())'
         )
 
 

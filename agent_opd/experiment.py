@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ from agent_opd.worlds import InputError
 from common import Credits, Episode, Metrics, MicroBatch, Policy
 from envs import Env, Task
 
-State = dict[str, Any]  # what a method carries from one update to the next; it must fit in JSON
+State = dict[str, Any]  # what a method carries from one update to the next; the checkpoint holds it
 GRAD_RATIO = {"distill/grad_ratio": "the distillation gradient over GRPO's"}
 _LOGGED_GROUPS = 4
 _STOPPED = "Stopped. The same command continues, a script's with --resume --out FOLDER."
@@ -105,7 +106,7 @@ class Run:
         if settings.model == "tiny" and settings.data != "generated":
             console.say("Note: the tiny model knows only generated tasks. Real ones need --model.")
         (self._resume if settings.resume else self._start)(Path(script), device)
-        self._logged_state = copy.deepcopy(self.state)  # credit() may change its own in place
+        self._note_state(self.state)
         self._tracker = tracking.start(settings, self.folder.path, self._update)
 
     def _start(self, script: Path, device: torch.device) -> None:
@@ -178,6 +179,10 @@ class Run:
             prints["teacher"] = weights_fingerprint(self.tools.teacher)
         return prints
 
+    def _note_state(self, state: State) -> None:
+        """A copy, since credit() may change its own in place. Models are too large for that."""
+        self._logged_state = copy.deepcopy(state, {id(x): x for x in self.policy.copies})
+
     def tasks(self, update: int) -> list[Task]:
         return training_tasks(self._train_tasks, update, self.settings)
 
@@ -195,6 +200,7 @@ class Run:
             while self._update < settings.updates:
                 self._update += 1
                 reseed(settings, f"update {self._update}")
+                self._older_copies = WeakSet(self.policy.copies)
                 self._sums: Metrics = defaultdict(float)
                 self._metrics: Metrics = {"train/steps": 0}
                 self._lap_started = self._update_started = time.perf_counter()
@@ -278,12 +284,13 @@ class Run:
     def evaluate_and_save(self, state: State) -> None:
         """Each when it is due. After a signal to stop, it saves and ends the run."""
         settings, update, metrics = self.settings, self._update, self._metrics
+        checks.check_copies(self.policy, self._older_copies, state)
         if self._is_due(settings.eval_every):
             metrics |= self._evaluate()
         self.policy.rollout_batch = min(parallel.gather(self.policy.rollout_batch))
         metrics["train/rollout_batch"] = self.policy.rollout_batch
         self._record(metrics)
-        self._logged_state = copy.deepcopy(state)
+        self._note_state(state)
         stopping = any(parallel.gather(bool(self._stop_signals)))
         if stopping or self._is_due(settings.save_every):
             self.folder.save_checkpoint(self.policy, update, state)

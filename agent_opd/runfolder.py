@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from agent_opd import console, loading, memory, outputs, parallel, runconfig
+from agent_opd.checks import plain_part
 from agent_opd.console import flag
 from agent_opd.settings import Settings
 from agent_opd.worlds import InputError, user_path
@@ -144,15 +145,21 @@ class RunFolder:
     def save_checkpoint(self, policy: Policy, update: int, state: dict[str, Any]) -> None:
         if parallel.rank():
             return
-        tensors = {}
+        models = {"weight": policy, "teacher": policy.lagging}
+        models |= {f"model {key}": x for key, x in state.items() if isinstance(x, Policy)}
+        tensors = {
+            f"tensor/{key}": x.detach().clone().contiguous()
+            for key, x in state.items()
+            if isinstance(x, Tensor)
+        }
         for name, weight in _trained_weights(policy, update):
-            tensors[f"weight/{name}"] = weight.data
-            for key, value in policy.optimizer.state.get(weight, {}).items():
-                tensors[f"{key}/{name}"] = value
-            if policy.lagging:
-                tensors[f"teacher/{name}"] = policy.lagging.model.get_parameter(name).data
+            tensors |= {
+                f"{k}/{name}": x.model.get_parameter(name).data for k, x in models.items() if x
+            }
+            tensors |= {f"{k}/{name}": x for k, x in policy.optimizer.state.get(weight, {}).items()}
         with outputs.staged(self._checkpoint.parent, "state", _MAKE_ROOM) as stage:
-            _save_tensors(tensors, {"update": update, "state": state}, stage / "state.safetensors")
+            progress = {"update": update, "state": plain_part(state)}
+            _save_tensors(tensors, progress, stage / "state.safetensors")
             for log in _LOGS:  # a checkpoint is of no use without the logs up to it
                 outputs.flush(self.path / log)
 
@@ -164,11 +171,16 @@ class RunFolder:
                 if noted["crc32"] != _checksum(noted["progress"], list(stored), file.get_tensor):
                     raise ValueError("its checksum is wrong")
                 progress = json.loads(noted["progress"])
+                state, models = progress["state"], {"weight": policy, "teacher": policy.lagging}
+                for kind, _, name in (key.partition("/") for key in sorted(stored)):
+                    if kind == "tensor":
+                        state[name] = file.get_tensor(f"tensor/{name}").clone()
+                    elif kind.startswith("model ") and kind not in models:
+                        state[kind.removeprefix("model ")] = models[kind] = policy.frozen()
                 for name, weight in _trained_weights(policy, progress["update"]):
-                    weight.data.copy_(file.get_tensor(f"weight/{name}"))
-                    if policy.lagging:
-                        kept = file.get_tensor(f"teacher/{name}")
-                        policy.lagging.model.get_parameter(name).copy_(kept)
+                    for kind, each in ((k, x) for k, x in models.items() if x):
+                        values = file.get_tensor(f"{kind}/{name}").to(weight.device, copy=True)
+                        each.model.get_parameter(name).data = values
                     if f"step/{name}" in stored:
                         policy.optimizer.state[weight] = {
                             key: file.get_tensor(f"{key}/{name}").to(weight.device, copy=True)
@@ -178,7 +190,7 @@ class RunFolder:
             if memory.is_out_of_memory(error):
                 raise
             raise InputError(f"{self._checkpoint} is damaged ({error}). Restore it.") from error
-        return progress["update"], progress["state"]
+        return progress["update"], state
 
     def save_model(self, policy: Policy) -> None:
         """At the end of a run: under LoRA, this merges the adapters into the policy's model."""
@@ -189,7 +201,7 @@ class RunFolder:
             if loading.lora_rank(policy.settings):
                 model.save_pretrained(stage / "adapter", save_embedding_layers=False)
                 model = loading.with_adapters_merged(model)
-            loading.save_model(model, tokenizer, policy.own_generation_config, stage / "model")
+            loading.save_model(model, tokenizer, policy.own_defaults, stage / "model")
 
     @property
     def _checkpoint(self) -> Path:

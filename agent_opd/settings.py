@@ -187,7 +187,9 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
     if preset not in get_args(Preset):
         raise InputError(f"--preset must be laptop, gpu or paper, not {preset!r}.")
     if chosen.get("resume"):  # a run goes on as it began, though a default may have changed since
-        config = runconfig.read_config(chosen.get("out", ""))
+        if not chosen.get("out"):
+            raise InputError("--resume needs --out, to name the run's folder.")
+        config = runconfig.read_config(chosen["out"])
         stored = runconfig.stored_settings(cls, config["settings"])
         runconfig.require_given(stored, chosen)
         return cls(**stored | chosen)

@@ -125,18 +125,19 @@ def test_a_true_credit_ranks_first_and_a_random_one_at_chance(corridor, monkeypa
 
 def test_an_audit_says_when_it_cannot_judge(corridor, monkeypatch, capsys):
     monkeypatch.setattr("lab.audit.BUILT_IN", ())
+    monkeypatch.chdir(corridor.parent)
     with monkeypatch.context() as drifting, pytest.raises(InputError, match="at turn 4 for the"):
         drifting.setenv("CORRIDOR_DRIFTS", "1")
-        audit(str(corridor), rollouts=1)
+        audit(str(corridor), given=GIVEN, rollouts=1)
     for bad in ({"rollouts": 0}, {"turns": 1}, {"scripts": ("absent.py",)}):
         with pytest.raises(InputError, match="must be|no script"):
-            audit(str(corridor), **bad)
+            audit(str(corridor), given=GIVEN, **bad)
     assert not (corridor / "audit.json").exists()
 
     def always_left(policy, prompts, temperature):
         return [policy.chat.encode(act("left"))] * len(prompts)
 
     monkeypatch.setattr(common.Policy, "sample", always_left)
-    audit(str(corridor), rollouts=2)
+    audit(str(corridor), given=GIVEN, rollouts=2)
     assert json.loads((corridor / "audit.json").read_text())["scores"] == {}
     assert "at 0 of 16 turns" in capsys.readouterr().out

@@ -121,7 +121,7 @@ def test_arms_share_their_terms_and_what_still_differs_is_listed():
     arms = [compare._arm(text, flags, shared) for text in texts]
     assert [arm.settings.kl_coef for arm in arms] == [0.01, 0.01, 0.01, 0]
     assert {arm.settings.max_new_tokens for arm in arms} == {512}
-    _, _, smrc, uni, no_kl = compare._differences(arms)
+    _, _, smrc, uni, no_kl = compare._differences(arms, [vars(arm.settings) for arm in arms])
     assert "routing=matched" in smrc and "kl_coef" not in smrc and "divide_by_std=False" in uni
     assert no_kl.startswith("  KL=0.0 (sdar.py): kl_coef=0.0")
 

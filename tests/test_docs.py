@@ -177,7 +177,7 @@ def test_help_explains_every_flag_with_the_presets_default(script, preset, rate,
         parse_settings(script.Settings, ["--preset", preset, "--help"])
     text = " ".join(capsys.readouterr().out.replace("│", " ").split())
     assert stop.value.code == 0 and f"AdamW's rate (default: {rate})" in text
-    assert not re.findall(r"--[\w-]+ (?:[A-Z]+|\{\S+\})? ?\(default", text)
+    assert not re.findall(r"--(?:no-[\w-]+|[\w-]+ (?:[A-Z]+|\{\S+\})) \(default", text)
     assert all(flag(field.name) in text for field in fields(script.Settings))
 
 

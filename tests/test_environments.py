@@ -15,7 +15,7 @@ import uniopsd
 from agent_opd import matchers
 from agent_opd.env_loading import env_member, make_env
 from agent_opd.footprints import Footprint, python_footprints, search_footprints, webshop_footprints
-from agent_opd.loading import TINY_MODELS
+from agent_opd.loading import locate
 from agent_opd.settings import parse_settings
 from agent_opd.worlds import InputError
 from envs import BUILT_IN, Observation, Reference
@@ -32,7 +32,7 @@ def tea(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tea")
     (folder / "tea.py").write_text("\ufeff" + TEA, encoding="utf-8", newline="\r\n")
     chosen = {"env": f"{folder / 'tea.py'}:Tea", "model": str(folder / "model")}
-    warmstart(chosen["env"], chosen["model"], steps=60, eval_tasks=2)
+    warmstart(chosen["env"], chosen["model"], steps=80, eval_tasks=2)
     return chosen
 
 
@@ -42,7 +42,7 @@ def test_every_script_trains_on_every_environment(request, tmp_path, script, env
     chosen = request.getfixturevalue("tea") if env == "own" else {"env": env}
     sizes = {"max_turns": 4, "max_new_tokens": 16, "group_size": 4}
     weights = train(script, tmp_path, **chosen, **sizes)
-    start = load_file(f"{chosen.get('model', TINY_MODELS / env)}/model.safetensors")
+    start = load_file(f"{locate(small(**chosen))}/model.safetensors")
     last = read_log(tmp_path)[-1]
     assert distance(weights, start) > 1e-5 and last["train/valid_share"] > 0.5
     assert ("eval/score" in last) == (env == "webshop") and last["eval/episodes"] == 2
@@ -75,7 +75,8 @@ def test_a_run_on_ones_own_environment_resumes_from_anywhere(tea, tmp_path, monk
     with monkeypatch.context() as patch:
         patch.chdir(tea["env"].removesuffix("tea.py:Tea"))
         train(grpo, tmp_path, env="tea.py:Tea", model="model")
-    grpo.main(parse_settings(grpo.Settings, ["--resume", "--out", str(tmp_path), "--updates", "2"]))
+    flags = ["--env", tea["env"], "--updates", "2"]
+    grpo.main(parse_settings(grpo.Settings, ["--resume", "--out", str(tmp_path), *flags]))
     (tmp_path / "moved.py").write_text(TEA)
     flags = ["--env", f"{tmp_path / 'moved.py'}:Tea", "--updates", "3"]
     grpo.main(parse_settings(grpo.Settings, ["--resume", "--out", str(tmp_path), *flags]))

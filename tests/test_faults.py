@@ -105,6 +105,6 @@ def test_recurrent_layers_train(tmp_path, models, case):
 def test_a_chat_template_never_learns_todays_date(models, case):
     tokenizer = AutoTokenizer.from_pretrained(models["qwen2"])
     tokenizer.chat_template = own = case["template_head"] + tokenizer.chat_template
-    date = re.search(r"It is (.*)\.", Chat(tokenizer, None)._template("Hello"))[1]
+    date = re.search(r"It is (.*)\.", Chat(tokenizer, None).frame)[1]
     assert datetime.strptime(date, "%d %b %Y") <= datetime(2025, 1, 1)
     assert tokenizer.chat_template == own  # model/ gets it as it came

@@ -38,7 +38,6 @@ def test_an_output_in_use_or_of_the_users_is_refused(name, tmp_path, run):
     out = tmp_path if name in FOLDER_COMMANDS else tmp_path / "notes.txt"
     with outputs.locked(out), pytest.raises(InputError, match="in use"):
         command(name, out, run)
-    (tmp_path / "arms").exists() and (tmp_path / "arms").rmdir()
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="Choose another --out"):
         command(name, out, run)
@@ -64,7 +63,7 @@ def test_a_full_disk_leaves_nothing_and_the_same_command_then_works(name, tmp_pa
 
 
 def test_a_tokenizer_that_cannot_be_written_ends_in_one_message(tmp_path, monkeypatch):
-    def full(*_):
+    def full(*_, **__):
         raise Exception("No space left on device (os error 28)")
 
     monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "save_pretrained", full)

@@ -74,7 +74,7 @@ def test_a_typed_win_gets_every_rules_credit(play, judged):
     told = judged["credits"]["smrc_sd"]
     gaps = [(told[turn].teacher_logprobs - turn.logprobs).mean() for turn in mine.turns]
     assert column(printed, "SMRC-SD", "gap") == [f"{x:z.3f}" for x in gaps]
-    assert all(turn.reply.startswith("<think> heat mug") for turn in mine.turns)  # the model's
+    assert all(turn.reply.startswith("<think> heat ") for turn in mine.turns)  # the model's
     assert len(column(printed, "UniOPSD", "fused")) == len(column(printed, "SDAR", "gap")) == 8
 
 

@@ -66,8 +66,8 @@ def corridor(tmp_path):
 
 
 def subclass(env, tmp_path):
-    parent = envs.BUILT_IN[env].partition(":")[2]
-    (tmp_path / "mine.py").write_text(f"import envs\nclass Mine(envs.{parent}): pass\n")
+    module, parent = envs.BUILT_IN[env].split(":")
+    (tmp_path / "mine.py").write_text(f"import {module}\nclass Mine({module}.{parent}): pass\n")
     return f"{tmp_path / 'mine.py'}:Mine"
 
 
@@ -109,7 +109,7 @@ def test_an_environment_brings_what_is_known_of_it(corridor, models, tmp_path, c
     for name, warnings in (("Known", 0), ("Corridor", 1)):
         train(graphopd, tmp_path / name, env=corridor + name, model=models["qwen3"], updates=2)
         said = capsys.readouterr().out
-        assert said.count("the graph says nothing") == said.count("footprints of its") == warnings
+        assert said.count("Warning: has_graph") == warnings
     credit = [t["importance"] for t in read_log(tmp_path / "Known", "episodes.jsonl")[0]["turns"]]
     assert credit[0] > credit[1] > credit[2]
 
@@ -172,11 +172,6 @@ def test_a_scripts_default_wins_or_the_run_says_so(tmp_path, capsys):
 def test_the_labs_hidden_flags_follow_the_preset():
     hidden, usual = evaluate.parse(["--env", "searchqa"]), make_settings(Settings, env="searchqa")
     assert asdict(usual).items() <= asdict(hidden).items()
-
-
-def test_the_early_start_brings_its_own_sizes():
-    early = make_settings(Settings, model="models/alfworld-early")
-    assert (early.updates, early.kl_coef, make_settings(Settings).updates) == (24, 0, 15)
 
 
 def test_train_tasks_takes_types_and_a_count(tmp_path, refusal):

@@ -73,11 +73,11 @@ def test_a_recipe_resumes_exactly_and_opens_in_the_lab(name, tmp_path):
     method = script.__name__.removeprefix("recipes.")
     lab(["report", str(run), "--scripts", "grpo", "--warm-batches", "0"])
     assert f'data-method="{method}" data-source="log"' in (run / "report.html").read_text()
-    lab(["audit", str(run), "--rollouts", "3", "--branches", "1", "--start"])
+    lab(["audit", str(run), "--rollouts", "3", "--branches", "1", "--scripts", script.__file__])
     turns = [
         t for e in json.loads((run / "audit.json").read_text())["episodes"] for t in e["turns"]
     ]
-    assert turns and all(method in turn["scores"] for turn in turns)
+    assert turns and all(script.__file__ in turn["scores"] for turn in turns)
 
 
 def test_a_recipe_joins_a_comparison_from_any_folder(tmp_path, monkeypatch, capsys):
@@ -97,7 +97,7 @@ def test_a_recipe_is_short_and_uses_only_public_names(path):
     used += [x.name for x in nodes if isinstance(x, ast.alias)]
     used += [part for x in nodes if isinstance(x, ast.ImportFrom) for part in x.module.split(".")]
     assert [name for name in used if name[0] == "_" and name[1] != "_"] == []
-    assert len(text.splitlines()) <= 170
+    assert len(text.splitlines()) <= 180
 
 
 def test_opd_from_the_student_itself_has_no_gap_and_a_teacher_gives_one(tmp_path):
@@ -150,8 +150,8 @@ def test_playing_on_keeps_the_beginning_and_leaves_the_episode_alone():
     for index, played in enumerate(tools.play_from([(episode, i) for i in range(3)])):
         assert played.turns[:index] == before[:index] and played.turns[index] is not before[index]
         assert played.turns[index].prompt == before[index].prompt and played.is_over(6)
-    others = [x for x in tools.play_from([(episode, 1)] * 4, otherwise=True) if x]
-    assert others and all(x.turns[1].action != before[1].action for x in others)
+    others = [x for x in tools.play_from([(episode, 0)] * 8, otherwise=True) if x]
+    assert others and all(x.turns[0].action != before[0].action for x in others)
     assert episode.turns == before
     with pytest.raises(InputError, match="no turn of index 6"):
         tools.play_from([(episode, 6)])

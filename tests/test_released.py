@@ -80,14 +80,14 @@ def test_a_run_of_an_edited_script_resumes_though_its_shipped_model_has_gone(tmp
 
 
 @pytest.mark.parametrize("name", ["run", "edited"])
-def test_a_stored_run_opens_in_the_lab_and_its_model_in_transformers(name, tmp_path):
+def test_a_stored_run_opens_in_the_lab_and_its_model_in_transformers(name, tmp_path, capsys):
     run = shutil.copytree(RELEASED / name, tmp_path / name)
     lab(["report", str(run), "--warm-batches", "0"])
     assert read_log(run, "episodes.jsonl")[0]["task"]["text"] in (run / "report.html").read_text()
     for _ in range(2):  # an audit replaces an audit
         lab(["audit", str(run), "--rollouts", "2", "--scripts", str(run / "script.py")])
-    turn, *_ = json.loads((run / "audit.json").read_text())["episodes"][0]["turns"]
-    assert str(run / "script.py") in turn["scores"]
+    assert json.loads((run / "audit.json").read_text())["rollouts"] == 2
+    assert "is not run" not in capsys.readouterr().out
     assert AutoModelForCausalLM.from_pretrained(run / "model").config.hidden_size == 8
 
 

@@ -20,7 +20,7 @@ from agent_opd.worlds import InputError
 from lab.opinions import opinions
 from lab.report import curves, page
 from lab.report.command import report
-from lab.saved_run import SavedRun
+from lab.saved_run import Given, SavedRun
 from lab.scripts import BUILT_IN, load_script
 from tests.helpers import ROOT, SCRIPTS, act, files_in, read_log, train, write_rows
 
@@ -199,7 +199,7 @@ def test_the_page_is_bounded(run, monkeypatch):
 @pytest.mark.parametrize(
     ("file", "content", "options", "message"),
     [
-        ("config.json", None, {}, "holds no config.json"),
+        ("config.json", None, {}, "Name a run's folder"),
         ("config.json", "{", {}, "config.json is damaged"),
         ("metrics.jsonl", "[1]\n", {}, "metrics.jsonl is damaged"),
         ("episodes.jsonl", '{"update": 1}\n', {}, "episodes.jsonl is damaged"),
@@ -261,7 +261,7 @@ def marked(tmp_path_factory, models):
             script, folder, env=f"{root / 'marked.py'}:Marked", model=models["qwen3"], group_size=2
         )
         (folder / "script.py").write_text("raise SystemExit('this must not be run')")
-        page_of(folder, warm_batches=0)
+        page_of(folder, warm_batches=0, given=Given(env=f"{root / 'marked.py'}:Marked"))
     return folder
 
 

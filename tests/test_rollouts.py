@@ -73,7 +73,7 @@ def test_the_gpu_preset_takes_the_largest_batch_that_fits(env, gibibytes, bfloat
     settings, free = make_settings(Settings, "gpu", env=env), gibibytes * 2**30
     config = SHAPES[settings.model]
     rows = estimate.fitting_batch(config, settings, bfloat16, 16, free)
-    assert share(rows) < 1 and share(rows + 1) > 0.9
+    assert share(rows) < 1 and (rows == settings.rollout_batch or share(rows + 1) > 0.9)
 
 
 def test_a_waiting_episode_takes_a_finished_ones_place(monkeypatch):

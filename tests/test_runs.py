@@ -142,11 +142,13 @@ def test_the_saved_model_loads_in_plain_transformers_with_its_own_defaults(model
 
 
 def test_a_run_resumes_after_a_release_has_replaced_its_shipped_model(tmp_path, monkeypatch):
-    shipped = shutil.copytree(TINY_MODELS / "alfworld", tmp_path / "models" / "alfworld-early")
+    shipped = shutil.copytree(
+        TINY_MODELS / "alfworld-early", tmp_path / "models" / "alfworld-early"
+    )
     monkeypatch.setattr("agent_opd.loading.TINY_MODELS", shipped.parent)
     straight = train(grpo, tmp_path / "straight", model=str(shipped), updates=2)
     train(grpo, tmp_path / "run", model=str(shipped), updates=1)
-    shutil.copytree(TINY_MODELS / "alfworld-early", shipped, dirs_exist_ok=True)
+    shutil.copytree(TINY_MODELS / "alfworld-real", shipped, dirs_exist_ok=True)
     flags = ["--resume", "--out", str(tmp_path / "run"), "--updates", "2"]
     grpo.main(parse_settings(grpo.Settings, flags))
     assert distance(straight, load_file(tmp_path / "run/model/model.safetensors")) == 0
@@ -157,7 +159,7 @@ def test_a_run_stopped_in_its_first_update_resumes_from_another_directory(tmp_pa
         raise KeyboardInterrupt
 
     straight = train(grpo, tmp_path / "straight")
-    shutil.copytree(TINY_MODELS / "alfworld", tmp_path / "start")
+    shutil.copytree(TINY_MODELS / "alfworld-early", tmp_path / "start")
     with monkeypatch.context() as patch:
         patch.chdir(tmp_path)
         patch.setattr(common, "roll_out", interrupt)
@@ -201,7 +203,10 @@ def test_a_slip_in_a_new_credit_rule_is_named_at_once(tmp_path, monkeypatch, sli
 def test_graphopd_warns_when_short_episodes_left_one_step_per_update(tmp_path, capsys):
     train(graphopd, tmp_path, max_turns=15, max_new_tokens=16, minibatch_turns=89)
     assert read_log(tmp_path)[1]["train/steps"] == 1
-    assert "Warning: divergence was 0 in every update" in capsys.readouterr().out
+    assert (
+        "Warning: divergence (mean gap between student and teacher) was always 0"
+        in capsys.readouterr().out
+    )
 
 
 def test_a_measure_that_an_update_lacks_does_not_count_as_zero():
@@ -232,7 +237,7 @@ def test_a_skipped_step_is_announced(tmp_path, capsys, monkeypatch):
 
     monkeypatch.setattr(common, "grpo_loss", poisoned)
     weights = train(grpo, tmp_path)
-    assert "skipped for a non-finite gradient" in capsys.readouterr().out
+    assert "skipped in update 1 for a non-finite gradient" in capsys.readouterr().out
     assert distance(weights, load_file(TINY_MODELS / "alfworld/model.safetensors")) == 0
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
 
@@ -326,7 +331,7 @@ def test_defaults_follow_the_preset_the_model_and_the_data():
     )
     assert parse("--data", "games", "--learning-rate", "0.5") == (0.5, 16, 50, "builtin")
     assert parse("--preset", "paper") == (1e-6, 512, 50, "official")
-    assert parse("--model", str(TINY_MODELS / "alfworld")) == parse()
+    assert parse("--model", str(TINY_MODELS / "alfworld-early")) == parse()
     assert make_settings(graphopd.Settings, model="some/model").distill_coef == 0.05
     assert make_settings(smrc_sd.Settings, "paper").kl_coef == 0
 
@@ -354,7 +359,7 @@ def test_warmstart_builds_a_model_that_trains_and_spells_any_text(tmp_path, monk
         "go to shelf 12, é中🙂\t\r\n",
     )
     assert tokenizer.decode(tokenizer.encode(text)) == text
-    shipped = AutoTokenizer.from_pretrained(TINY_MODELS / "alfworld").get_vocab()
+    shipped = AutoTokenizer.from_pretrained(TINY_MODELS / "alfworld-early").get_vocab()
     assert tokenizer.get_vocab().keys() <= shipped.keys() and len(tokenizer) > 0.8 * len(shipped)
     weights = train(grpo, tmp_path / "run", model=str(tmp_path / "tiny"))
     assert distance(weights, load_file(tmp_path / "tiny" / "model.safetensors")) > 0

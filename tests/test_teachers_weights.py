@@ -17,8 +17,9 @@ import uniopsd
 from agent_opd.tools import Tools, frozen_policy
 from agent_opd.worlds import InputError
 from lab.saved_run import SavedRun
+from lab.scripts import load_script
 from recipes import opd
-from tests.helpers import distance, load_policy, nudge, read_log, sample_batch, small, train
+from tests.helpers import ROOT, distance, load_policy, nudge, read_log, sample_batch, small, train
 
 
 @pytest.mark.parametrize("rate", [0, 0.25, 1])
@@ -51,7 +52,7 @@ def test_each_step_moves_the_teacher_by_its_rate(models, rate, lora_rank):
 )
 def test_a_resume_is_exact_and_the_lab_has_the_runs_teacher(script, chosen, tmp_path):
     chosen = chosen | {"env": "workshop", "max_turns": 10, "group_size": 8, "minibatch_turns": 64}
-    chosen |= {"teacher_rate": 0.1}
+    chosen |= {"teacher_rate": 0.1, "train_tasks": "easy", "max_turns": 6}
     whole = train(script, tmp_path / "whole", updates=3, **chosen)
     train(script, run := tmp_path / "run", updates=2, **chosen)
     assert distance(whole, train(script, run, updates=3, resume=True, **chosen)) == 0
@@ -122,3 +123,34 @@ def test_a_finished_runs_model_is_never_rounded_back_to_its_base(
     policy = frozen_policy(small(model=str(moved), dtype=dtype), torch.device("cpu"))
     assert not policy.bfloat16 and distance(trained, policy.model.state_dict()) == 0
     assert frozen_policy(small(model=base, dtype=dtype), torch.device("cpu")).bfloat16
+
+
+def rule_with_a_copy(tmp_path, line):
+    """GRPO, pulled by a running average of its own weights and by a tensor that it carries."""
+    loop = "        run.check(batch, credits, state)\n"
+    pull = """\
+        state["pull"] = state.get("pull", torch.zeros(1)) + 0.1
+        for turn, logprobs in zip(credits, teacher.score(list(credits))):
+            credits[turn].advantages += state["pull"] * (logprobs - turn.logprobs)
+        for ours, theirs in zip(policy.model.parameters(), teacher.model.parameters()):
+            theirs.data.lerp_(ours.data, 0.5)
+"""
+    text = (ROOT / "grpo.py").read_text().replace(loop, pull + loop)
+    text = text.replace("run.policy, run.state\n", f"run.policy, run.state\n    {line}\n")
+    (tmp_path / "rule.py").write_text(f"import torch\n{text}")
+    return load_script(str(tmp_path / "rule.py"))
+
+
+def test_models_and_tensors_in_the_state_resume_exactly(tmp_path):
+    script = rule_with_a_copy(tmp_path, 'teacher = state.setdefault("teacher", policy.frozen())')
+    chosen = {"env": "workshop", "max_turns": 10, "group_size": 8, "minibatch_turns": 64}
+    whole = train(script, tmp_path / "whole", updates=4, **chosen)
+    train(script, tmp_path / "run", updates=2, **chosen)
+    assert distance(whole, train(script, tmp_path / "run", updates=4, resume=True, **chosen)) == 0
+
+
+def test_a_copy_that_a_resume_would_lose_is_refused_in_the_first_update(tmp_path):
+    script = rule_with_a_copy(tmp_path, "teacher = policy.frozen()")
+    with pytest.raises(InputError, match="must lie in the state"):
+        train(script, tmp_path / "run", env="workshop", updates=3)
+    assert len(read_log(tmp_path / "run")) == 1

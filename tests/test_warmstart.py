@@ -76,7 +76,11 @@ def test_without_text_only_the_paths_of_the_tasks_shown_are_imitated(env):
     for x in shown:
         action, valid = lessons.env.parse(x.reply)
         assert valid
-        assert action.lower() == lessons.env.reference_path(x.task)[len(x.history)].lower()
+        right = lessons.env.reference_path(x.task)[len(x.history)].lower()
+        if right.startswith("click[9"):  # a product, under whichever id it is listed
+            assert action == next(click for click in x.now.admissible if "[9" in click)
+        else:
+            assert action.lower() == right
 
 
 def test_without_a_validation_split_tasks_that_were_never_reached_are_played(

@@ -30,7 +30,7 @@ def scripted(policy, prompts, _temperature):
     return [policy.chat.encode(reply) + policy.chat.end_ids[:1] for reply in replies]
 
 
-def noting_prompt(policy, env, episode, now, prompt=common._prompt):
+def noting_prompt(policy, env, episode, now, prompt=common.prompt_for):
     common.now_playing.append(episode)
     played.append(episode)
     return prompt(policy, env, episode, now)
@@ -48,7 +48,7 @@ def noting_clip(weights, limit):
 
 
 common.now_playing = []
-common.Policy.sample, common._prompt, parallel.spread = scripted, noting_prompt, numbered
+common.Policy.sample, common.prompt_for, parallel.spread = scripted, noting_prompt, numbered
 torch.nn.utils.clip_grad_norm_ = noting_clip
 for script in SCRIPTS:
     sizes = {"max_turns": 9, "group_size": 4, "minibatch_turns": 20, "micro_batch": 5}

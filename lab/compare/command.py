@@ -40,7 +40,7 @@ def compare(argv: Sequence[str]) -> None:
     if not (folder / _MARK).is_dir():
         outputs.require_new(folder)
     with outputs.failures_named(folder):
-        (folder / _MARK).mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     for name, beginning in comparison.BEGINNINGS.items():
         outputs.require_own(folder / name, beginning)
 
@@ -53,6 +53,7 @@ def compare(argv: Sequence[str]) -> None:
     by_seed = [job for of_seed in zip(*runs.values(), strict=True) for job in of_seed]
     paths = {name: [job.folder for job in of_arm] for name, of_arm in runs.items()}
     with outputs.locked(folder):
+        (folder / _MARK).mkdir(exist_ok=True)
         jobs.finish(by_seed, options.jobs)
         stored = [runconfig.read_config(of_arm[0])["settings"] for of_arm in paths.values()]
         comparison.write(paths, _differences(arms, stored), folder)

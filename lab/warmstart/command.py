@@ -96,7 +96,7 @@ def warmstart(
         # What computes in bfloat16 is stored so, and a tiny model too: that halves the file.
         stored = torch.float32 if model and settings.dtype == "float32" else torch.bfloat16
         with outputs.staged(folder, "model") as stage:
-            tokenizer, defaults = policy.chat.tokenizer, policy.own_generation_config
+            tokenizer, defaults = policy.chat.tokenizer, policy.own_defaults
             loading.save_model(policy.model.to(stored), tokenizer, defaults, stage)
     console.say(f"Saved {policy.model.num_parameters():,} parameters in {folder}")
     del policy  # what follows measures the model as it was saved
