@@ -165,7 +165,7 @@ class AlfWorld(Env):
         "gpu": {"max_turns": 30, "max_prompt_tokens": 1024, "stop_at_action": True}
         | {"eval_tasks": 0},  # all 140 seen games, as published results do
         "generated": {"max_turns": 15},
-        "tiny": {"updates": 24, "eval_every": 12},
+        "tiny": {"updates": 72, "eval_every": 24, "save_every": 12},
     }
 
     @classmethod
