@@ -145,7 +145,7 @@ class Policy:
         self.optimizer = torch.optim.AdamW(self.weights, rate, weight_decay=decay, fused=True)
         self.copies: WeakSet[Policy] = WeakSet()  # a run checks that a resume would lose none
         self.start: Policy | None = self.frozen() if settings.kl_coef else None  # for the KL term
-        # A small model that is its own live teacher forgets how to read privileged text.
+        # The papers' teacher has the live weights (rate 1). A small one then forgets how to read.
         self.lagging: Policy | None = self.frozen(False) if settings.teacher_rate < 1 else None
 
     @property
@@ -186,13 +186,13 @@ class Policy:
         return [chat.up_to_end(row, at_action) for row in output[:, ids.shape[1] :].tolist()]
 
     def forward(self, turns: Sequence[Turn]) -> Scores:
-        """Score the sampled replies, with gradient. Each is read after its own prompt, and the
-        state at position i predicts token i + 1. Equal predictions are made only once."""
+        """Score the sampled replies, with gradient. Each is read after its own prompt. Equal
+        predictions are made once, as a row each, and `row_of` gives the N tokens their rows."""
         prompts, replies = [t.prompt.ids for t in turns], [t.reply_ids for t in turns]
-        inputs, predicting, sampled, copies = passes.pack(self.model, prompts, replies)
+        inputs, predicting, sampled, row_of = passes.pack(self.model, prompts, replies)
         with self.autocast():
             states = self.model.get_decoder()(**inputs, use_cache=False).last_hidden_state
-        hidden = states.flatten(0, 1)[predicting]  # just before each of the `sampled` tokens
+        hidden = states.flatten(0, 1)[predicting]  # [rows, width]: position i predicts token i + 1
 
         def distribution(rows: slice | Tensor) -> Tensor:
             with self.autocast():
@@ -205,8 +205,8 @@ class Policy:
             entropy = -(logprobs.exp() * logprobs).sum(dim=-1, keepdim=True)
             return torch.cat([logprobs.gather(-1, sampled[rows, None]), entropy], dim=-1)
 
-        both = memory.in_chunks(logprob_and_entropy, len(sampled), self.vocabulary)[copies]  # N, 2
-        return Scores(both[:, 0], both[:, 1], lambda rows: distribution(copies[rows]))
+        both = memory.in_chunks(logprob_and_entropy, len(sampled), self.vocabulary)[row_of]  # N, 2
+        return Scores(both[:, 0], both[:, 1], lambda rows: distribution(row_of[rows]))
 
     def tell(self, turn: Turn, privileged: str, inside: bool = False) -> Turn:
         """The turn as a teacher sees it: the same reply, after a prompt with privileged text.
@@ -332,7 +332,7 @@ def normalise(values: ArrayLike, groups: Sequence[Hashable], divide: bool) -> np
 
 
 def turn_scores(batch: list[Episode], invalid_penalty: float) -> list[float]:
-    """Per turn: its episode's reward, minus its own format penalty."""
+    """Per turn: its episode's reward, minus its own format penalty. No log-probability is meant."""
     return [e.reward - invalid_penalty * (not turn.valid) for e in batch for turn in e.turns]
 
 

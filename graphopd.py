@@ -18,7 +18,8 @@ what those sources say. The rest is our reconstruction, and may differ from what
 4. A snapshot equals the student until an optimiser step is taken, so an update takes several.
 5. The divergence takes one more pass without gradient, so that an episode may span micro-batches.
 6. The definitions of the ablations, the privileged teacher, and the fading weight.
-The departures listed in grpo.py hold here too.
+Those that all scripts share, as in batching and prompts, are listed in grpo.py. You need neither
+that file nor the shared settings to follow this one; --help shows their values.
 """
 
 import math
@@ -153,7 +154,7 @@ def alfworld_footprints(task: str, start: str, steps: Sequence[tuple[str, str]])
 def footprints_of(episode: Episode, env: str) -> list[Footprint]:
     steps = [(turn.action, turn.outcome.text) for turn in episode.turns]
     start = episode.turns[0].observation.text if steps else ""
-    rules = env_member(env, "footprints") or alfworld_footprints
+    rules = env_member(env, "footprints") or alfworld_footprints  # only ALFWorld gives None
     return rules(episode.task.text, start, steps)
 
 
@@ -197,7 +198,7 @@ def build_graph(footprints: list[Footprint], settings: Settings) -> list[Edge]:
     if not kept:
         return edges
     for turn in range(len(footprints)):
-        next_kept = next((later for later in kept if later > turn), kept[-1])
+        next_kept = next((later for later in kept if later > turn), kept[-1])  # or the last
         if turn not in kept:  # a detour hands its credit to the turn that resumed the task
             edges.append((turn, next_kept, settings.backtrack_weight))
         elif turn != kept[-1]:  # nothing depends on the final action, so it needs this inflow
@@ -241,7 +242,7 @@ def credit(
         for turn, value in zip(episode.turns, graph_credit_of(episode, settings), strict=True):
             credits[turn] = common.uniform_credit(turn, advantages[turn])
             credits[turn].importance = float(value)
-            credits[turn].weight = float(settings.distils)  # for now; `assign_masks` will set it
+            credits[turn].weight = float(settings.distils)  # not 0, so not idle; see `assign_masks`
             credits[turn].diagnostics["has_graph"] = float(has_graph)
         vary_credit(episode, credits, settings)
     return credits, state
@@ -271,7 +272,8 @@ def aptitude(graph_credit: np.ndarray, divergence: np.ndarray, settings: Setting
 def mask(graph_credit: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.ndarray:
     """More weight above the episode's mean aptitude, but no turn left out [paper]."""
     z = standardise(aptitude(graph_credit, divergence, settings), settings.std_floor)
-    return ablate(1 / (1 + np.exp(-z)), divergence, settings)
+    soft = 1 / (1 + np.exp(-z))
+    return ablate(soft, divergence, settings)  # which the method itself leaves as it is
 
 
 # 5. The loss: L = L_GRPO + λ · mean over episodes of (Σ mask · KL / Σ mask), summing over turns.
@@ -394,8 +396,9 @@ def main(settings: Settings) -> None:
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
-        teacher, noise = teacher_for(policy, settings), run.rounding_noise(batch)
-        idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
+        teacher = teacher_for(policy, settings)  # for variants; the method needs only .logprobs
+        noise = run.rounding_noise(batch)  # the divergence that equal weights show; 0 in float32
+        idle = common.idle_turns(credits, settings)  # skipped; use set() if your loss needs them
         for step, minibatch in enumerate(common.minibatches(batch, settings, idle)):
             if settings.distils:
                 assign_masks(minibatch, credits, policy.score, step > 0, settings, noise)

@@ -24,7 +24,8 @@ Rules and settings follow the authors' code; we could not open the paper. Depart
 10. The laptop preset has ten times their distill_coef, and the KL term of the other scripts.
 11. Text after </action> leaves a reply valid, as in the other scripts. On ALFWorld, theirs is not.
 12. --teacher-rate, --fade-updates, --loss and --path are ours. The paper preset uses none of them.
-The departures listed in grpo.py hold here too.
+Those that all scripts share, as in batching and prompts, are listed in grpo.py. You need neither
+that file nor the shared settings to follow this one; --help shows their values.
 """
 
 import math
@@ -113,7 +114,8 @@ def signature(actions: Sequence[str], start: str, tracked: set[str] | None = Non
 # 2. The matchers: the furthest position on the path that the student's state fits. They run before
 # a turn's action, so neither that action nor the reward plays a part. `seen` holds the first
 # observation and one after each of `actions`. A Match has that `position` (None if none fits),
-# the `candidates` that would go on from there, and the student's `state` in a line of text.
+# the `candidates` that would go on from there, and the student's `state` in a line of text. Its
+# `agreement` is for the logs, and `shown_path` replaces a path that would give an answer away.
 # The other environments' matchers are in agent_opd/matchers.py.
 
 
@@ -164,7 +166,7 @@ def state_line(achieved: Signature) -> str:
 
 
 def matcher_for(env: str) -> Callable[..., Match]:
-    return env_member(env, "match_state") or match_alfworld
+    return env_member(env, "match_state") or match_alfworld  # only ALFWorld gives None
 
 
 def history_of(episode: Episode) -> tuple[list[Observation], list[str]]:
@@ -230,7 +232,7 @@ def credit(
             credits[turn].diagnostics = routing_diagnostics(turn, number, match, bool(reference))
 
     routed = route(matches, settings.routing)
-    scored = score(routed, [blocks[turn] for turn in routed], inside=True)
+    scored = score(routed, [blocks[turn] for turn in routed], inside=True)  # by the teacher
     for turn, logprobs in zip(routed, scored, strict=True):
         credits[turn].privileged, credits[turn].teacher_logprobs = blocks[turn], logprobs
         if settings.context in ("full", "no_state"):
@@ -266,7 +268,7 @@ def extra_loss(
     new = student.logprobs[kept]
     old = torch.cat([turn.logprobs for turn in micro.turns])[kept].to(new)
     loss = token_loss(new, old, torch.cat(targets)[kept].to(new))
-    if settings.loss == "exact":  # a variant, which also raises actions that were never sampled
+    if settings.loss == "exact":  # a variant: it runs the teacher again, over every possible token
         told = [teacher.tell(t, credits[t].privileged, inside=True) for t in micro.turns]
         with torch.no_grad():
             target_scores = teacher.forward(told)
@@ -317,7 +319,7 @@ def main(settings: Settings) -> None:
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
-        idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
+        idle = common.idle_turns(credits, settings)  # skipped; use set() if your loss needs them
         for minibatch in common.minibatches(batch, settings, idle):
             for micro in minibatch.micro_batches:
                 student = policy.forward(micro.turns)

@@ -7,7 +7,8 @@ GiGPO gives a turn an *outcome* credit: its return, minus the mean of its *ancho
 turns that saw the same observation. Where a task has wins and losses, the policy also scores the
 lost turns again while it sees a winning *peer*'s actions, and the change in log-probability becomes
 a *hindsight* credit on the same scale. The two are averaged: overall by how well they agreed in
-earlier batches, and per turn by which looks less noisy. There is no distillation loss.
+earlier batches, and per turn by which looks less noisy. That *fused* credit is added to
+the turn's GRPO advantage, and GRPO's loss does the rest: there is no distillation loss.
 
     python uniopsd.py --env alfworld
 
@@ -21,7 +22,8 @@ Departures from that code:
    It teaches the same turns, unless no other task of the batch has a win.
 7. Their additive forms, sign test and skill teacher, all off in the released runs, are left out.
 8. The laptop preset has its own decay_updates, beta and kappa.
-The departures listed in grpo.py hold here too.
+Those that all scripts share, as in batching and prompts, are listed in grpo.py. You need neither
+that file nor the shared settings to follow this one; --help shows their values.
 
 The eleven steps follow in order, and `credit` joins them. Arrays have an entry per turn of a batch.
 """
@@ -162,7 +164,8 @@ def relative_precision(
 
 def global_share(state: State, settings: Settings) -> tuple[float, float]:
     """Step 8: ρ̂, the agreement of *earlier* batches minus its margin of error, and from it c̄,
-    the outcome credit's global share. That is 1 at ρ̂ = 0 (no fusion), and falls as ρ̂ grows."""
+    the outcome credit's global share. That is 1 at ρ̂ = 0 (no fusion), and falls as ρ̂ grows. It is
+    1/2 at ρ̂ = u, and with u = 0.5 simply 1 - 2ρ̂²."""
     rho_hat = settings.rho_frozen if settings.weights == "frozen" else 0.0
     if settings.weights == "corr" and state.get("rho_bar") is not None:
         effective_count = max(state["n_prev"], 1) / (1 - settings.beta)
@@ -226,14 +229,14 @@ def credit(
     hindsight = scale * centred_gap
     # 7. Precisions: of a mean over the anchor's returns, and of a mean over the reply's tokens.
     anchor_size = np.bincount(anchors)[anchors]
-    gap_variance = np.array([gap.var(correction=0).item() / len(gap) for gap in gaps])
+    variance_of_mean = np.array([gap.var(correction=0).item() / len(gap) for gap in gaps])
     outcome_precision = relative_precision(return_variance, anchor_size, informative, both)
-    hindsight_precision = relative_precision(scale**2 * gap_variance, 1.0, taught, both)
+    hindsight_precision = relative_precision(scale**2 * variance_of_mean, 1.0, taught, both)
     # 8-9. Fusion.
     rho_hat, c_bar = global_share(state, settings)
     share = turn_shares(outcome_precision, hindsight_precision, c_bar, settings)
     fused = share * outcome + (1 - share) * hindsight
-    # 10. Each token gets the episode's advantage, plus its part of the turn's fused credit.
+    # 10. Each token gets its turn's GRPO advantage, plus its part of the turn's fused credit.
     strength = settings.lambda0 * max(1 - update / settings.decay_updates, 0)  # it fades out
     advantages, credits = common.group_advantages(batch, settings), {}
     for turn, value, gap in zip(turns, fused.tolist(), gaps, strict=True):
@@ -270,7 +273,7 @@ def main(settings: Settings) -> None:
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
-        idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
+        idle = common.idle_turns(credits, settings)  # skipped; use set() if your loss needs them
         for minibatch in common.minibatches(batch, settings, idle):
             for micro in minibatch.micro_batches:
                 student = policy.forward(micro.turns)

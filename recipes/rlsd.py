@@ -69,7 +69,7 @@ def main(settings: Settings) -> None:
         run.lap("rollout")
         credits, state = credit(batch, policy.score, settings, state)
         run.check(batch, credits, state)
-        idle = common.idle_turns(credits, settings)  # a loss on every turn needs set() here
+        idle = common.idle_turns(credits, settings)  # skipped; use set() if your loss needs them
         for minibatch in common.minibatches(batch, settings, idle):
             for micro in minibatch.micro_batches:
                 student = policy.forward(micro.turns)
