@@ -22,6 +22,8 @@ from agent_opd.worlds.webshop import skills as webshop_skills
 
 T = TypeVar("T")
 _PAPERS = {"data": "official", "exact_actions": False}  # defaults of all four environments
+# A start that was stopped early is unsure of every token. At temperature 1 it would never win.
+_STOPPED_EARLY = {"temperature": 0.4, "invalid_penalty": 0.0, "minibatch_turns": 128}
 BUILT_IN = {  # by the name that --env takes; a new one may lie in a folder of worlds/
     "alfworld": "envs:AlfWorld",
     "webshop": "envs:WebShop",
@@ -233,6 +235,7 @@ class WebShop(Env):
         "laptop": {"tasks_per_update": 12, "updates": 10},
         "gpu": {"stop_at_action": True},
         "generated": {"max_turns": 8, "split_by": "product"},
+        "tiny": _STOPPED_EARLY | {"updates": 20, "eval_every": 10},
     }
 
     @classmethod
@@ -284,7 +287,8 @@ def _tool_settings(**own: int) -> dict[str, Any]:
     paper |= {"tasks_per_update": 128, "eval_temperature": 0.0, "eval_tasks": 512}
     laptop = {"tasks_per_update": 16, "updates": 10}  # episodes are short, and quick to learn
     gpu = {"tasks_per_update": 16, "stop_at_action": True}
-    return {"paper": _PAPERS | paper | own, "laptop": laptop, "gpu": gpu}
+    tiny = _STOPPED_EARLY | {"updates": 60, "eval_every": 20}
+    return {"paper": _PAPERS | paper | own, "laptop": laptop, "gpu": gpu, "tiny": tiny}
 
 
 class _ToolUse(Env):

@@ -13,7 +13,7 @@ teacher likes that token better than the student does. It acts on every turn, wo
 Departures from that code:
 1. The skills are short texts of our own. Theirs are longer, and were drawn from past episodes.
 2. The teacher's prompt is never cut. Theirs loses its beginning, the skills, at the prompt limit.
-3. The laptop preset has ten times their distill_coef.
+3. The laptop preset has ten times their distill_coef and, in the workshop, a frozen teacher.
 4. WebShop's skills are picked once, from the task. Theirs are picked per turn, from the prompt.
 The departures listed in grpo.py hold here too.
 """
@@ -43,6 +43,7 @@ class Settings(SharedSettings):
 
     # On the tiny model their weight gives about 1% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
+    LAPTOP_BY_ENV = {"workshop": {"teacher_rate": 0.0}}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -21,7 +21,7 @@ Rules and settings follow the authors' code; we could not open the paper. Depart
 7. The turn limit is the paper's 50, where their Qwen2.5 launcher inherits 30.
 8. A task without a path borrows its group's shortest win (an option of theirs), or gets GRPO only.
 9. The matchers for Search-QA and for any other environment are ours.
-10. The laptop preset has ten times their distill_coef, and the KL term of the other scripts.
+10. The laptop preset has a larger distill_coef and, in the workshop, a frozen teacher.
 11. Text after </action> leaves a reply valid, as in the other scripts. On ALFWorld, theirs is not.
 12. --teacher-rate, --fade-updates, --loss and --path are ours. The paper preset uses none of them.
 Those that all scripts share, as in batching and prompts, are listed in grpo.py. You need neither
@@ -67,6 +67,7 @@ class Settings(SharedSettings):
     }
     # On the tiny model the paper's weight gives about 1% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
+    LAPTOP_BY_ENV = {"workshop": {"distill_coef": 1.0, "teacher_rate": 0.0}}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -64,7 +64,13 @@ class Workshop(Env):
     default_settings = {
         "paper": {"max_turns": 10, "history": 0, "exact_actions": False},
         "generated": {"eval_tasks": 0, "eval_temperature": 1.0},
-        "tiny": {"updates": 40, "tasks_per_update": 16, "eval_every": 5, "save_every": 20}
+        "tiny": {
+            "updates": 40,
+            "tasks_per_update": 32,
+            "group_size": 4,
+            "eval_every": 5,
+            "save_every": 20,
+        }
         | {"learning_rate": 1e-3, "minibatch_turns": 256, "micro_batch": 256, "max_new_tokens": 2},
     }
 

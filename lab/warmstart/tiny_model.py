@@ -40,7 +40,7 @@ _SECOND_WORDS = [f" {word}" for word in facts.LAST_NAMES + facts.NOUNS]
 _VARYING = {
     "webshop": rf"\n- [^\n]*|9\d{{9}}|(?:{_SHOP_WORDS})\b",
     "searchqa": any_of([*facts.FIRST_NAMES, *facts.ADJECTIVES, *facts.TOWNS, *_SECOND_WORDS]),
-    "workshop": rf"{any_of(workshop.ACTIONS)}| (?:{any_of(workshop.ACTIONS.values())})\b",
+    "workshop": rf"Goal: \w+|{any_of(workshop.ACTIONS)}| (?:{any_of(workshop.ACTIONS.values())})\b",
     "python": r"\d\d?",
 }
 
