@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: run test lint
+.PHONY: run compare test lint
 
 run: .venv/core
 	$(BIN)/python graphopd.py --env alfworld --preset laptop
+
+compare: .venv/core
+	$(BIN)/python -m lab compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "SMRC-SD: smrc_sd.py" "UniOPSD: uniopsd.py" --env workshop --preset laptop --out runs/compare
+	$(BIN)/python -m lab report runs/compare/arms/*/seed0 --out runs/compare/credit.html
 
 test: .venv/dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile

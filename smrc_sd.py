@@ -67,7 +67,8 @@ class Settings(SharedSettings):
     }
     # On the tiny model the paper's weight gives about 1% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
-    LAPTOP_BY_ENV = {"workshop": {"distill_coef": 1.0, "teacher_rate": 0.0}}
+    # The term skips the end token, so without a penalty the student escapes into empty replies.
+    LAPTOP_BY_ENV = {"workshop": {"distill_coef": 1.0, "teacher_rate": 0.0, "invalid_penalty": 0.1}}
 
     def __post_init__(self) -> None:
         super().__post_init__()

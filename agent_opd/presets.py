@@ -9,6 +9,7 @@ import psutil
 from agent_opd import env_loading
 from agent_opd.own_files import shipped_or_own
 from agent_opd.worlds import InputError
+from envs import BUILT_IN
 
 Layer = dict[str, Any]
 TINY_MARK = "agent_opd_tiny"  # in a tiny model's config.json
@@ -81,7 +82,7 @@ def layers(cls: Any, shared: type, preset: str, flags: Layer) -> list[Layer]:
         (tiny, {"learning_rate": 1e-4}),
         (pretrained, {"learning_rate": 3e-4 if lora else 3e-5}),
         (tiny, _TINY_MODEL),
-        (as_shipped, _NO_PASS_FOR_TIES | of_env["tiny"]),  # may give another learning rate
+        (as_shipped, (_NO_PASS_FOR_TIES if family in BUILT_IN else {}) | of_env["tiny"]),
         (pretrained, _PRETRAINED_ON_LAPTOP | {"gradient_checkpointing": little_memory}),
         (pretrained and generated, _NO_PASS_FOR_TIES),  # the only tasks that we tuned on
         (pretrained and generated and family == "searchqa", {"micro_batch": 12}),  # short prompts

@@ -71,7 +71,9 @@ class Workshop(Env):
             "eval_every": 5,
             "save_every": 20,
         }
-        | {"learning_rate": 1e-3, "minibatch_turns": 256, "micro_batch": 256, "max_new_tokens": 2},
+        | {"learning_rate": 1e-3, "minibatch_turns": 256, "micro_batch": 256, "max_new_tokens": 2}
+        # In a group that loses every episode, any penalty is scaled up until it drowns the wins.
+        | {"invalid_penalty": 0.0},
     }
 
     def __init__(self, data: str = "generated") -> None:

@@ -18,7 +18,7 @@ from agent_opd.settings import Settings, make_settings
 from agent_opd.worlds.searchqa import generator as facts
 from agent_opd.worlds.webshop import generator as goods
 from common import Policy
-from envs import Env
+from envs import BUILT_IN, Env
 from lab.warmstart import imitation
 from lab.warmstart.lessons import Example, Lessons
 from lab.warmstart.tokenizer import any_of, build_tokenizer
@@ -68,7 +68,9 @@ def build(source: Lessons, settings: Settings, steps: int) -> Policy:
             parametrize.register_parametrization(layer, "weight", plus_words)
     own = {"learning_rate": 2e-3, "kl_coef": 0, "max_prompt_tokens": settings.max_prompt_tokens}
     policy = Policy(model, tokenizer, make_settings(Settings, "laptop", **own))
-    imitation.train(policy, env, stream, steps, _TURNS_PER_STEP, muon=True)
+    imitation.train(
+        policy, env, stream, steps, _TURNS_PER_STEP, muon=family_of(settings.env) in BUILT_IN
+    )
     if tied:  # the sums are saved, so the result is an ordinary Qwen3
         table = tied[0].weight.detach()
         for layer in tied:

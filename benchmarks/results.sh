@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# The unstaged results in docs/results.md: bash benchmarks/unstaged.sh TABLE...
+# The tables in docs/results.md: bash benchmarks/results.sh TABLE...
 # Repeated, it continues. $OUT moves the folders, $JOBS sets the runs at a time, and $GAMES names
 # the folder that holds the official games, which are otherwise fetched. $QUESTIONS names a folder
 # of real questions with their corpus.
 set -euo pipefail
-out="${OUT:-runs/unstaged}" games="${GAMES:-official}"
+out="${OUT:-runs/results}" games="${GAMES:-official}"
 lab() { python -m lab "$@"; }
 once() {  # the last two arguments are --out and its folder
   [ -n "$(ls -A "${!#}" 2>/dev/null)" ] || lab "$@"
@@ -34,6 +34,17 @@ uniopsd_ablations() {
 
 for table in "$@"; do
   case "$table" in
+  workshop)
+    compare "GRPO: grpo.py" "GiGPO: grpo.py --gigpo" "GraphOPD: graphopd.py" "SMRC-SD: smrc_sd.py" "UniOPSD: uniopsd.py" \
+      --env workshop --seeds 5 --out "$out/workshop" ;;
+  workshop-controls)
+    reader="graphopd.py --teacher privileged --teacher-rate 0 --distill-coef 1"
+    compare "SMRC-SD: smrc_sd.py" "live: smrc_sd.py --teacher-rate 1" "other task: smrc_sd.py --path other_task" \
+      "FullPath-SD: smrc_sd.py --routing all --context plain" "random routing: smrc_sd.py --routing random --context plain" \
+      --env workshop --seeds 5 --out "$out/workshop"
+    compare "skills: $reader" "skills shuffled: $reader --ablation shuffled" --env workshop --seeds 5 --out "$out/workshop"
+    once warmstart --env workshop --model models/workshop --no-reading --steps 1000 --learning-rate 1e-3 --out "$out/workshop-imitation"
+    once evaluate --env workshop --model "$out/workshop-imitation" --out "$out/workshop-imitation-test" ;;
   graphopd)
     default_start
     compare graphopd.py "${start[@]}" --out "$out/searchqa" ;;
@@ -65,7 +76,7 @@ for table in "$@"; do
     once teacher "${start[@]}" --tasks 24 --out "$out/teacher-start"
     once teacher "${early[@]}" --out "$out/teacher-early"
     once teacher "${real[@]}" --out "$out/teacher-real"
-    once teacher --env alfworld --out "$out/teacher-demonstration" ;;
+    once teacher --env workshop --out "$out/teacher-workshop" ;;
   methods)
     compare "GRPO: grpo.py" "GiGPO: grpo.py --gigpo" "SDAR: sdar.py --distill-coef 0.01" \
       "GraphOPD: graphopd.py" "SMRC-SD: smrc_sd.py --distill-coef 0.01" "UniOPSD: uniopsd.py" \
