@@ -7,7 +7,7 @@ weights, or both. One optimiser step learns from a *mini-batch* of episodes, whi
 in *micro-batches* of turns.
 
 Four helpers change no result beyond rounding, and need not be opened: `loading` finds and checks
-models, `memory` keeps them within memory, `passes` lets turns share the text that they begin with,
+models, `memory` keeps them within memory, `passes` saves passes over text that is already known,
 and `parallel` shares work among GPUs (with one, `spread(f, x)` is `f(x)`, and `share(x)` is `x`).
 Axes: N reply tokens (several turns', laid end to end), V vocabulary.
 """
@@ -66,8 +66,7 @@ class Episode:
         return any(turn.outcome.won for turn in self.turns)
 
     def is_over(self, max_turns: int) -> bool:
-        ended = any(turn.outcome.done for turn in self.turns[-1:])
-        return self.won or ended or len(self.turns) >= max_turns
+        return len(self.turns) >= max_turns or self.won or any(t.outcome.done for t in self.turns)
 
 
 @dataclass
@@ -177,13 +176,15 @@ class Policy:
                 input_ids=ids,
                 attention_mask=attended,
                 **(sampling if temperature > 0 else {"do_sample": False}),
+                logits_processor=[noted := passes.Recorder(self.settings.temperature)],  # looks
                 max_new_tokens=self.settings.max_new_tokens,
                 eos_token_id=chat.end_ids,
                 pad_token_id=chat.end_ids[0],
                 stopping_criteria=[partial(chat.action_is_over, ids.shape[1])] * at_action,
                 **passes.prompt_cache(self.model, rows, self.bfloat16),
             )
-        return [chat.up_to_end(row, at_action) for row in output[:, ids.shape[1] :].tolist()]
+        replies = [chat.up_to_end(row, at_action) for row in output[:, ids.shape[1] :].tolist()]
+        return noted.with_logprobs(replies, output)
 
     def forward(self, turns: Sequence[Turn]) -> Scores:
         """Score the sampled replies, with gradient. Each is read after its own prompt. Equal
@@ -241,14 +242,13 @@ class Policy:
         """One optimiser step, unless the gradient is not finite: that would ruin every weight."""
         parallel.sum_gradients(self.weights)
         norm = torch.nn.utils.clip_grad_norm_(self.weights, self.settings.max_grad_norm)
-        finite = bool(norm.isfinite())
+        finite, rate = bool(norm.isfinite()), self.settings.teacher_rate
         if finite:
             self.optimizer.step()
         self.optimizer.zero_grad()
-        if self.lagging:
-            pairs = zip(self.model.parameters(), self.lagging.model.parameters(), strict=True)
-            for ours, theirs in (pair for pair in pairs if pair[0].requires_grad):
-                theirs.lerp_(ours.detach(), self.settings.teacher_rate)
+        for name, weight in self.model.named_parameters():
+            if self.lagging and weight.requires_grad:
+                self.lagging.model.get_parameter(name).lerp_(weight.data, rate)
         return {"train/grad_norm": norm.item() if finite else 0, "train/skipped_share": 1 - finite}
 
 
@@ -265,7 +265,7 @@ def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
     ]
     batch = parallel.spread(lambda x: play(policy, env, x, settings.temperature, settings), batch)
     turns = turns_of(batch)
-    old = policy.score(turns)
+    old = passes.as_drawn([t.reply_ids for t in turns]) or policy.score(turns)  # equal, but free
     start = policy.start.score(turns) if policy.start else old
     for turn, logprobs, start_logprobs in zip(turns, old, start, strict=True):
         turn.logprobs, turn.start_logprobs = logprobs, start_logprobs

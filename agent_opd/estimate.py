@@ -1,7 +1,10 @@
 """The memory and disk that a run will need at its peak, from the model's configuration."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +48,8 @@ class Needs:
         return 2 * self.checkpoint + 4 * self.parameters
 
 
-def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
-    """With every prompt and reply at its limit, and no two alike."""
+def needs(config: Any, settings: Settings, bfloat16: bool, rank: int, unshared: int = 0) -> Needs:
+    """With every reply at its limit. A pass reads `unshared` tokens of each prompt, or all."""
     with torch.device("meta"):  # shapes without storage
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     total, head = model.num_parameters(), model.get_output_embeddings()
@@ -67,10 +70,8 @@ def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
     heads = getattr(text, "num_attention_heads", None) or 1
     head_size = getattr(text, "head_dim", None) or width // heads
     query, key = heads * head_size, (getattr(text, "num_key_value_heads", 0) or heads) * head_size
-    prompt, length = (
-        settings.max_prompt_tokens,
-        settings.max_prompt_tokens + settings.max_new_tokens,
-    )
+    length = settings.max_prompt_tokens + settings.max_new_tokens
+    prompt = unshared or settings.max_prompt_tokens
 
     # Generation: keys and values of every layer, and one layer's values while it reads the prompts.
     rows = settings.rollout_batch
@@ -85,7 +86,9 @@ def needs(config: Any, settings: Settings, bfloat16: bool, rank: int) -> Needs:
         settings.micro_batch * settings.max_new_tokens * text.vocab_size, memory.CHUNK_LOGITS
     )
     head_gradient = 0 if rank else 2 * 4 * head.weight.numel()  # a chunk's, and their sum
-    training = 4 * trained + settings.micro_batch * length * kept + casts
+    training = (
+        4 * trained + settings.micro_batch * (prompt + settings.max_new_tokens) * kept + casts
+    )
     training += 5 * 4 * logits + head_gradient
 
     return Needs(total, rows, resident, generation, training, checkpoint=12 * trained)
@@ -97,37 +100,44 @@ def plan(settings: Settings, device: torch.device, env: Env, tasks: list[Task]) 
     precision = loading.uses_bfloat16(settings, device), loading.lora_rank(settings)
     if needs(config, settings, *precision).parameters < LARGE:
         return None
-    real = with_real_prompts(settings, loading.open_chat(settings), env, tasks)
-    rows = fitting_batch(config, real, *precision, free_bytes(device))
+    prompts = _real_prompts(settings, loading.open_chat(settings), env, tasks)
+    if prompts:  # a quarter more, for other tasks and a teacher's text
+        longest = min(max(map(len, prompts)) * 5 // 4, settings.max_prompt_tokens)
+        settings = replace(settings, max_prompt_tokens=longest)
+    own = [len(b) - len(commonprefix([a, b])) for a, b in pairwise([[], *sorted(prompts)])]
+    size = settings.micro_batch
+    unshared = max((sum(own[k : k + size]) for k in range(len(own))), default=0)
+    unshared //= min(size, len(own) or 1)  # in the costliest micro-batch
+
+    def with_batch(rows: int) -> Needs:
+        return needs(config, replace(settings, rollout_batch=rows), *precision, unshared)
+
+    rows = fitting_batch(with_batch, settings.rollout_batch, free_bytes(device))
     most = max(settings.tasks_per_update * settings.group_size, len(tasks))  # episodes at a time
-    return replace(
-        needs(config, replace(real, rollout_batch=min(rows, most)), *precision), rows=rows
-    )
+    return replace(with_batch(min(rows, most)), rows=rows)
 
 
-def with_real_prompts(settings: Settings, chat: Chat, env: Env, tasks: list[Task]) -> Settings:
-    """The prompt limit lowered to the longest prompt along a few tasks' reference paths, and half
-    as much again for other tasks and a teacher's text. Without paths, the limit stays."""
-    sample, limit, lengths = tasks[:: len(tasks) // 4 + 1], settings.max_prompt_tokens, []
+def _real_prompts(settings: Settings, chat: Chat, env: Env, tasks: list[Task]) -> list[list[int]]:
+    """Those along a few tasks' reference paths, if they have any."""
+    sample, prompts = tasks[:: len(tasks) // 8 + 1], []
     with Worlds(env, settings.env_seconds) as worlds:
-        paths = {
-            t: x.actions for t, (x, _) in zip(sample, worlds.privileged(sample), strict=True) if x
-        }
+        pairs = zip(sample, worlds.privileged(sample), strict=True)
+        paths = {task: reference.actions for task, (reference, _) in pairs if reference}
         for task, now in zip(paths, worlds.reset({task: task for task in paths}), strict=True):
             history: list[tuple[str, str]] = []
             for action in paths[task]:
                 recent = history[max(len(history) - settings.history, 0) :]
-                lengths.append(len(chat.prompt(env, task, recent, now, limit).ids))
+                prompts.append(chat.prompt(env, task, recent, now, settings.max_prompt_tokens).ids)
                 history.append((now.text, action))
                 (now,) = worlds.step([task], [action])
-    return replace(settings, max_prompt_tokens=min(max(lengths, default=limit) * 3 // 2, limit))
+    return prompts
 
 
-def fitting_batch(config: Any, settings: Settings, bfloat16: bool, rank: int, free: float) -> int:
+def fitting_batch(with_batch: Callable[[int], Needs], asked: int, free: float) -> int:
     """The largest rollout batch, up to the one asked for, that leaves a tenth of `free` bytes."""
-    one, two = (needs(config, replace(settings, rollout_batch=n), bfloat16, rank) for n in (1, 2))
+    one, two = with_batch(1), with_batch(2)
     more = (0.9 * free - one.resident - one.generation) // (two.generation - one.generation)
-    return min(1 + max(int(more), 0), settings.rollout_batch)
+    return min(1 + max(int(more), 0), asked)
 
 
 def free_bytes(device: torch.device) -> int:

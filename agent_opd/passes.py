@@ -1,4 +1,4 @@
-"""Token lists laid out for a transformers model, so that text which they share is read once.
+"""What saves a transformers model from reading the same text twice.
 
 Turns have much text in common: the role, the task, earlier results, often the whole prompt. So
 they are laid out as a *prefix tree*. None of this changes a result beyond rounding.
@@ -40,6 +40,42 @@ def pack(model: Any, prompts: Rows, replies: Rows) -> tuple[dict, Tensor, Tensor
     copies = [numbers.setdefault(prediction, len(numbers)) for prediction in predictions]
     places, tokens = torch.tensor(list(numbers), device=model.device).T
     return tree.inputs, places, tokens, torch.tensor(copies, device=model.device)
+
+
+class _Drawn(list[int]):
+    """A reply's ids, with the log-probabilities that they were drawn with."""
+
+    logprobs: Tensor
+
+
+class Recorder:
+    """Notes these as generate() goes, which saves a fifth of an update on a CPU."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature, self._columns = temperature, list[Tensor]()
+        self._latest: Tensor | None = None  # [prompts, vocabulary]
+
+    def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
+        self._note(ids)
+        self._latest = (logits / self._temperature).log_softmax(dim=-1)
+        return logits
+
+    def _note(self, ids: Tensor) -> None:
+        if self._latest is not None:
+            self._columns.append(self._latest.gather(-1, ids[:, -1:]))
+
+    def with_logprobs(self, replies: Rows, output: Tensor) -> Rows:
+        self._note(output)
+        drawn = [_Drawn(reply) for reply in replies]
+        for reply, logprobs in zip(drawn, torch.cat(self._columns, dim=1).cpu(), strict=True):
+            reply.logprobs = logprobs[: len(reply)].clone()
+        return [*drawn]
+
+
+def as_drawn(replies: Rows) -> list[Tensor]:
+    """Each reply's log-probabilities, or none if a reply did not come from a Recorder."""
+    known = [reply.logprobs for reply in replies if isinstance(reply, _Drawn)]
+    return known if len(known) == len(replies) else []
 
 
 class _NarrowCache(transformers.DynamicCache):

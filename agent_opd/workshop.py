@@ -92,7 +92,8 @@ class Workshop(Env):
             for goal in goals
             for hand in hands
         )
-        return [task for task in every if zlib.crc32(task.id.encode()) % 5 in share]
+        chosen = (task for task in every if zlib.crc32(task.id.encode()) % 5 in share)
+        return sorted(chosen, key=lambda task: task.id)
 
     def _deal(self, task: Task) -> tuple[Hand, list[str], Hand]:
         """The first hand, a winning path, and what must be held to win."""

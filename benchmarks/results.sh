@@ -63,19 +63,19 @@ for table in "$@"; do
     task+=(--model "$out/questions-start")
     compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "UniOPSD: uniopsd.py" "${task[@]}" \
       --micro-batch 4 --seeds 1 --out "$out/questions"
-    once teacher "${task[@]}" --tasks 24 --out "$out/teacher-questions" ;;
+    once teacher --eval-split test "${task[@]}" --tasks 24 --out "$out/teacher-questions" ;;
   rooms)
     task=(--env alfworld --dtype float32)
     once warmstart "${smol[@]}" "${task[@]}" --demonstrations 12 --eval-tasks 12 --out "$out/rooms-start"
     task+=(--model "$out/rooms-start")
     compare "GRPO: grpo.py" "SMRC-SD: smrc_sd.py" "UniOPSD: uniopsd.py" "${task[@]}" \
       --updates 4 --eval-tasks 48 --seeds 1 --out "$out/rooms"
-    once teacher "${task[@]}" --tasks 12 --out "$out/teacher-rooms" ;;
+    once teacher --eval-split test "${task[@]}" --tasks 12 --out "$out/teacher-rooms" ;;
   teacher)
     default_start
-    once teacher "${start[@]}" --tasks 24 --out "$out/teacher-start"
-    once teacher "${early[@]}" --out "$out/teacher-early"
-    once teacher "${real[@]}" --out "$out/teacher-real"
+    once teacher --eval-split test "${start[@]}" --tasks 24 --out "$out/teacher-start"
+    once teacher --eval-split test "${early[@]}" --out "$out/teacher-early"
+    once teacher --eval-split valid_seen "${real[@]}" --out "$out/teacher-real"
     once teacher --env workshop --out "$out/teacher-workshop" ;;
   methods)
     compare "GRPO: grpo.py" "GiGPO: grpo.py --gigpo" "SDAR: sdar.py --distill-coef 0.01" \

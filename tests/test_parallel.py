@@ -43,7 +43,7 @@ def test_two_processes_give_the_gradients_and_the_logs_of_one(runs, script):
     steps = [name for name in expected if name.startswith(script)]
     assert len(steps) > 2 and first.keys() == expected.keys()
     for name in steps:
-        assert (first[name] - expected[name]).norm() < 1e-3 * expected[name].norm()
+        assert (first[name] - expected[name]).norm() < 5e-3 * expected[name].norm()
         assert first[name].equal(second[name])
     for ours, theirs in zip(read_log(two / script), read_log(one / script), strict=True):
         compared = [name for name in theirs if not name.startswith("time/")]

@@ -110,14 +110,24 @@ def test_a_run_keeps_its_dtype_on_another_processor(models, tmp_path, monkeypatc
     assert stored["dtype"] == ("bfloat16" if native else "float32")
 
 
-def test_the_estimate_goes_by_the_prompts_that_the_tasks_make(models):
-    settings, env = make_settings(Settings, env="searchqa", model=models["qwen3"]), SearchQA()
-    chat, tasks = loading.open_chat(settings), env.tasks("validation")
-    first = len(chat.prompt(env, tasks[0], [], env.reset(tasks[0]), 4096).ids)
-    limit = estimate.with_real_prompts(settings, chat, env, tasks).max_prompt_tokens
-    assert 1.5 * first < limit < settings.max_prompt_tokens / 3
+def test_the_estimate_goes_by_the_tokens_that_a_pass_reads(models, monkeypatch):
+    monkeypatch.setattr(estimate, "LARGE", 0)
+    chosen = {"env": "searchqa", "model": models["qwen3"], "max_prompt_tokens": 3000}
+    settings, env = make_settings(Settings, **chosen), SearchQA()
+    tasks, config, asked = env.tasks("validation"), loading.load_config(settings), []
+    needs = estimate.needs
+    monkeypatch.setattr(estimate, "needs", lambda *x: asked.append(x) or needs(*x))
+    planned = estimate.plan(settings, torch.device("cpu"), env, tasks)
+    prompts = sorted(estimate._real_prompts(settings, loading.open_chat(settings), env, tasks))
+    model, size = load_policy(settings).model, settings.micro_batch
+    trees = (passes._tree(model, prompts[k : k + size]) for k in range(0, len(prompts), size))
+    read = max(len({place for path in tree.paths for place in path}) for tree in trees)
+    assert 1 / 1.4 < asked[-1][-1] * size / read < 1.4
     env.reference_path = lambda task: None
-    assert estimate.with_real_prompts(settings, chat, env, tasks) == settings
+    at_the_limit = estimate.plan(settings, torch.device("cpu"), env, tasks)
+    assert (
+        at_the_limit.training == needs(config, settings, False, 0).training > 3 * planned.training
+    )
 
 
 @pytest.mark.parametrize("gibibytes, recomputes", [(8, True), (16, False)])

@@ -11,8 +11,9 @@ import common
 import grpo
 from agent_opd import experiment
 from agent_opd.settings import parse_settings
+from agent_opd.workshop import Workshop
 from agent_opd.worlds import InputError
-from envs import BUILT_IN, AlfWorld
+from envs import BUILT_IN
 from lab.__main__ import main as lab
 from recipes import dapo, opd, rlsd, skill_sd, vine
 from tests.helpers import (
@@ -143,9 +144,11 @@ def test_a_resume_needs_the_same_teacher_but_not_its_place(tmp_path):
 
 
 def test_playing_on_keeps_the_beginning_and_leaves_the_episode_alone():
-    settings, env = small(max_turns=6, max_new_tokens=16, temperature=2.0), AlfWorld()
+    settings, env = small(env="workshop", max_turns=6), Workshop()
     policy = load_policy(settings)
-    episode = common.roll_out(policy, env, env.tasks("validation")[:1], settings)[0]
+    episode = common.roll_out(
+        policy, env, [x for x in env.tasks("test") if x.type == "hard"][:1], settings
+    )[0]
     before, tools = list(episode.turns), experiment.Tools(env, policy, settings)
     for index, played in enumerate(tools.play_from([(episode, i) for i in range(3)])):
         assert played.turns[:index] == before[:index] and played.turns[index] is not before[index]

@@ -66,13 +66,16 @@ def test_a_large_models_batch_is_sized_to_the_free_memory(models, tmp_path, monk
 @pytest.mark.parametrize("env", BUILT_IN)
 @pytest.mark.parametrize("gibibytes, bfloat16", [(14.5, False), (14.5, True), (39, True)])
 def test_the_gpu_preset_takes_the_largest_batch_that_fits(env, gibibytes, bfloat16):
-    def share(rows):
+    def with_batch(rows):
         settings = make_settings(Settings, "gpu", env=env, rollout_batch=rows)
-        return estimate.needs(config, settings, bfloat16, 16).peak / free
+        return estimate.needs(config, settings, bfloat16, 16)
+
+    def share(rows):
+        return with_batch(rows).peak / free
 
     settings, free = make_settings(Settings, "gpu", env=env), gibibytes * 2**30
     config = SHAPES[settings.model]
-    rows = estimate.fitting_batch(config, settings, bfloat16, 16, free)
+    rows = estimate.fitting_batch(with_batch, settings.rollout_batch, free)
     assert share(rows) < 1 and (rows == settings.rollout_batch or share(rows + 1) > 0.9)
 
 

@@ -27,7 +27,7 @@ from tests.helpers import FLAGS, ROOT, distance, read_log, small, train, write_g
 
 # Large enough for the tiny model to win some episodes and lose others.
 LEARNS = {"env": "searchqa", "max_turns": 4, "max_new_tokens": 16, "group_size": 4}
-LEARNS |= {"tasks_per_update": 4, "minibatch_turns": 8, "learning_rate": 3e-4}
+LEARNS |= {"tasks_per_update": 8, "minibatch_turns": 8, "learning_rate": 3e-4}
 
 
 def test_the_command_line_trains_prints_and_saves(tmp_path):
@@ -189,7 +189,7 @@ def test_a_run_stopped_in_its_first_update_resumes_from_another_directory(tmp_pa
         ),
         (lambda turns: ({t: common.uniform_credit(t, 0) for t in turns}, {0: 1}), "JSON"),
         (
-            lambda turns: ({t: common.uniform_credit(t, 0) for t in turns}, {"x": torch.ones(1)}),
+            lambda turns: ({t: common.uniform_credit(t, 0) for t in turns}, {"x": [torch.ones(1)]}),
             "JSON",
         ),
     ],
@@ -238,7 +238,7 @@ def test_a_skipped_step_is_announced(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(common, "grpo_loss", poisoned)
     weights = train(grpo, tmp_path)
     assert "skipped in update 1 for a non-finite gradient" in capsys.readouterr().out
-    assert distance(weights, load_file(TINY_MODELS / "alfworld/model.safetensors")) == 0
+    assert distance(weights, load_file(TINY_MODELS / "alfworld-early/model.safetensors")) == 0
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
 
 

@@ -18,7 +18,7 @@ import torch
 
 import common
 import graphopd
-from agent_opd import console, estimate, loading, outputs, runfolder
+from agent_opd import console, estimate, loading, outputs, passes, runfolder
 from agent_opd.env_loading import make_env
 from agent_opd.settings import Settings, make_settings
 from agent_opd.worlds import user_path
@@ -136,18 +136,9 @@ def _require(holds: bool, finding: str) -> None:
 def sampling_gap(policy: Policy, turns: list[Turn]) -> float:
     """For new replies to these turns' prompts: the mean gap between the log-probabilities that
     generate() drew them with and those that training gives them."""
-    steps, temperature = [], policy.settings.temperature
-
-    def note(_model: Any, _inputs: Any, output: Any) -> None:
-        steps.append((output.logits[:, -1].float() / temperature).log_softmax(dim=-1).cpu())
-
-    policy.rollout_batch = max(policy.rollout_batch, len(turns))  # one call of generate()
-    model = getattr(policy.model, "get_base_model", lambda: policy.model)()  # under any adapters
-    with model.register_forward_hook(note):
-        replies = policy.sample([turn.prompt for turn in turns], temperature)
-    drawn = [steps[n][row, token] for row, ids in enumerate(replies) for n, token in enumerate(ids)]
+    replies = policy.sample([turn.prompt for turn in turns], policy.settings.temperature)
     scored = policy.score([replace(t, reply_ids=x) for t, x in zip(turns, replies, strict=True)])
-    return (torch.cat(scored) - torch.stack(drawn)).abs().mean().item()
+    return (torch.cat(scored) - torch.cat(passes.as_drawn(replies))).abs().mean().item()
 
 
 def peak_bytes(device: torch.device) -> int:
