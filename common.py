@@ -104,7 +104,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     narrow_base = loading.lora_rank(settings) and loading.uses_bfloat16(settings, device)
     with loading.located(settings) as name:  # a folder, or a name on the Hugging Face hub
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model, report = AutoModelForCausalLM.from_pretrained(  # type: ignore
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=torch.float32,  # in bfloat16, steps of 1e-6 would be rounded away
             device_map={"": "cpu" if narrow_base else device},  # it may fit only once narrowed
@@ -112,7 +112,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
             trust_remote_code=False,
             output_loading_info=True,
         )
-        loading.check_model(name, model, tokenizer, report["missing_keys"])
+        model = loading.checked(name, tokenizer, *loaded)  # refused if it lacks weights, for one
     if settings.gradient_checkpointing:
         memory.checkpoint_layers(model)
     if settings.adapter:

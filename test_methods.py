@@ -115,7 +115,7 @@ def graph_loss(episodes, divergences, step_kls, settings):
     moved = {turn: turn.logprobs + d for turn, d in zip(turns, divergences, strict=True)}
     score = lambda turns: [moved[turn] for turn in turns]  # noqa: E731
     graphopd.assign_masks(MiniBatch(episodes, []), credits, score, True, settings)
-    # Under k1 a token's KL is teacher minus student, so any KL can be staged.
+    # Under k1 a token's KL is teacher minus student, so any KL can be set up.
     student = scores_of(torch.cat([t.logprobs - kl for t, kl in zip(turns, step_kls, strict=True)]))
     loss, _ = graphopd.extra_loss(student, whole(turns), credits, None, settings)
     masks = [credits[turn].diagnostics.get("mask") for turn in turns]

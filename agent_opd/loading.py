@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -75,10 +75,10 @@ def _require_template(name: str, tokenizer: Any) -> None:
 
 
 @torch.no_grad()
-def check_model(name: str, model: Any, tokenizer: Any, missing: Collection[str]) -> None:
+def checked(name: str, tokenizer: Any, model: Any, report: dict[str, Any]) -> Any:
     """Training calls the decoder and the head apart, so together they must be the model."""
     _require_template(name, tokenizer)
-    if missing:
+    if missing := report["missing_keys"]:
         raise InputError(f"the model {name} lacks weights, such as {min(missing)}. Fetch it again.")
     ids = torch.arange(4, device=model.device)[None]
     hidden = model.eval().get_decoder()(input_ids=ids).last_hidden_state
@@ -88,6 +88,7 @@ def check_model(name: str, model: Any, tokenizer: Any, missing: Collection[str])
             f"the model {name} gives logits that are not finite, or makes them in a way that "
             "as_the_model_scales() in loading.py does not know. Add it there, or use another model."
         )
+    return model
 
 
 def as_the_model_scales(logits: Tensor, model: Any) -> Tensor:

@@ -91,7 +91,7 @@ def new_folder(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staged(folder: Path, label: str, cure: str = _ELSEWHERE) -> Iterator[Path]:
+def all_at_once(folder: Path, label: str, cure: str = _ELSEWHERE) -> Iterator[Path]:
     """A hidden place to write in. Once all is on the disk, it is renamed into `folder`, and until
     then, older files stay. What a killed process left under the same `label` is cleared."""
     stage = folder / f".{label}.partial"
@@ -115,7 +115,7 @@ def staged(folder: Path, label: str, cure: str = _ELSEWHERE) -> Iterator[Path]:
 
 def write_texts(folder: Path, texts: dict[str, str], cure: str = _ELSEWHERE) -> None:
     """By file name. Half a surrogate pair, which a task's text may hold, becomes "?"."""
-    with staged(folder, min(texts), cure) as stage:
+    with all_at_once(folder, min(texts), cure) as stage:
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8", errors="replace")
 

@@ -94,7 +94,7 @@ class RunFolder:
         if parallel.rank():
             return
         _held.enter_context(outputs.new_folder(self.path))
-        with outputs.staged(self.path, "start") as stage:
+        with outputs.all_at_once(self.path, "start") as stage:
             new = RunFolder(stage)
             new._checkpoint.parent.mkdir()
             if shipped := loading.shipped_model(settings):
@@ -123,7 +123,7 @@ class RunFolder:
         first = self.path / "script.py"
         if not first.exists() or first.read_bytes() != script.read_bytes():
             name = f"script-after-update-{update}.py" if first.exists() else first.name
-            with outputs.staged(self.path, "script", _MAKE_ROOM) as stage:
+            with outputs.all_at_once(self.path, "script", _MAKE_ROOM) as stage:
                 shutil.copyfile(script, stage / name)
             console.say(f"Warning: the script has changed since the run began. See {name} in it.")
 
@@ -157,7 +157,7 @@ class RunFolder:
                 f"{k}/{name}": x.model.get_parameter(name).data for k, x in models.items() if x
             }
             tensors |= {f"{k}/{name}": x for k, x in policy.optimizer.state.get(weight, {}).items()}
-        with outputs.staged(self._checkpoint.parent, "state", _MAKE_ROOM) as stage:
+        with outputs.all_at_once(self._checkpoint.parent, "state", _MAKE_ROOM) as stage:
             progress = {"update": update, "state": plain_part(state)}
             _save_tensors(tensors, progress, stage / "state.safetensors")
             for log in _LOGS:  # a checkpoint is of no use without the logs up to it
@@ -197,7 +197,7 @@ class RunFolder:
         if parallel.rank():
             return
         model, tokenizer = policy.model, policy.chat.tokenizer
-        with outputs.staged(self.path, "model", _MAKE_ROOM) as stage:
+        with outputs.all_at_once(self.path, "model", _MAKE_ROOM) as stage:
             if loading.lora_rank(policy.settings):
                 model.save_pretrained(stage / "adapter", save_embedding_layers=False)
                 model = loading.with_adapters_merged(model)

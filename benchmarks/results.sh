@@ -108,11 +108,11 @@ for table in "$@"; do
     uniopsd_ablations "uniopsd.py" "$out/ablations"
     uniopsd_ablations "uniopsd.py --omega 2" "$out/ablations-tuned" ;;
   early)
-    compare "${braked[@]}" "${early[@]}" --seeds 5 --out "$out/early" ;;
+    compare "${braked[@]}" "${early[@]}" --updates 24 --eval-every 12 --seeds 5 --out "$out/early" ;;
   long)
-    compare "${braked[@]}" "${early[@]}" --updates 72 --out "$out/long" ;;
+    compare "${braked[@]}" "${early[@]}" --eval-every 12 --out "$out/long" ;;
   opd)
-    compare "GRPO: grpo.py" "${early[@]}" --out "$out/early"
+    compare "GRPO: grpo.py" "${early[@]}" --updates 24 --eval-every 12 --out "$out/early"
     compare "opd: recipes/opd.py --teacher-model $out/early/arms/grpo/seed0/model --group-size 1" \
       "${early[@]}" --tasks-per-update 32 --updates 12 --eval-every 3 --out "$out/opd" ;;
   larger)

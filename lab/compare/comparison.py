@@ -34,7 +34,7 @@ def write(runs: dict[str, list[Path]], differences: list[str], folder: Path) -> 
     )
     text = "\n".join([f"{heading}:", "", *_table(rows), "", *_gains(rows), "", *_notes(rows, runs)])
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    with outputs.staged(folder, "comparison") as stage, rc_context(style):
+    with outputs.all_at_once(folder, "comparison") as stage, rc_context(style):
         page = "\n".join([text, "", "```", *differences, "```", ""])
         (stage / "comparison.md").write_text(page, "utf-8", errors="replace")
         (stage / "comparison.json").write_text(json.dumps({"arms": rows}, indent=1) + "\n", "utf-8")

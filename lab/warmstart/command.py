@@ -94,8 +94,10 @@ def warmstart(
         else:
             policy = tiny_model.build(source, settings, steps or _TINY_STEPS)
         # What computes in bfloat16 is stored so, and a tiny model too: that halves the file.
-        stored = torch.float32 if model and settings.dtype == "float32" else torch.bfloat16
-        with outputs.staged(folder, "model") as stage:
+        # But rounding would undo part of a merged adapter.
+        exact = model and (settings.dtype == "float32" or settings.lora_rank)
+        stored = torch.float32 if exact else torch.bfloat16
+        with outputs.all_at_once(folder, "model") as stage:
             tokenizer, defaults = policy.chat.tokenizer, policy.own_defaults
             loading.save_model(policy.model.to(stored), tokenizer, defaults, stage)
     console.say(f"Saved {policy.model.num_parameters():,} parameters in {folder}")
@@ -112,12 +114,8 @@ def warmstart(
     usual = vars(make_settings(Settings, env=env, model=saved.model))
     values = vars(saved) | {"retriever": runconfig.recorded(saved)["retriever"]}
     flags = ["--env", env, "--model", saved.model]
-    flags += [
-        x
-        for name in _PASSED_ON
-        if values[name] != usual[name]
-        for x in (flag(name), str(values[name]))
-    ]
+    for name in _PASSED_ON:
+        flags += [flag(name), str(values[name])] * (values[name] != usual[name])
     console.say(f"Train it with: python -m graphopd --preset laptop {shlex.join(flags)}")
 
 
