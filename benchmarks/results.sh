@@ -38,11 +38,9 @@ for table in "$@"; do
     compare "GRPO: grpo.py" "GiGPO: grpo.py --gigpo" "GraphOPD: graphopd.py" "SMRC-SD: smrc_sd.py" "UniOPSD: uniopsd.py" \
       --env workshop --seeds 5 --out "$out/workshop" ;;
   workshop-controls)
-    reader="graphopd.py --teacher privileged --teacher-rate 0 --distill-coef 1"
     compare "SMRC-SD: smrc_sd.py" "live: smrc_sd.py --teacher-rate 1" "other task: smrc_sd.py --path other_task" \
       "FullPath-SD: smrc_sd.py --routing all --context plain" "random routing: smrc_sd.py --routing random --context plain" \
       --env workshop --seeds 5 --out "$out/workshop"
-    compare "skills: $reader" "skills shuffled: $reader --ablation shuffled" --env workshop --seeds 5 --out "$out/workshop"
     once warmstart --env workshop --model models/workshop --no-reading --steps 1000 --learning-rate 1e-3 --out "$out/workshop-imitation"
     once evaluate --env workshop --model "$out/workshop-imitation" --out "$out/workshop-imitation-test" ;;
   graphopd)
