@@ -469,12 +469,12 @@ def fade(update: int, fade_updates: int) -> float:
     return max(1 - (update - 1) / fade_updates, 0) if fade_updates else 1
 
 
-def exact_kl(student: Scores, teacher: Scores, vocabulary: int) -> Tensor:
-    """[N] values of KL(teacher || student), summed over every token that could have come next."""
+def exact_kl(student: Scores, teacher: Policy, told: list[Turn]) -> Tensor:
+    """[N] values of KL(teacher || student) on the turns as `told`, over the whole vocabulary."""
+    targets = torch.no_grad()(teacher.forward)(told)
 
     def kl(rows: slice) -> Tensor:
-        with torch.no_grad():
-            target = teacher.distribution(rows)
+        target = torch.no_grad()(targets.distribution)(rows)
         return (target.exp() * (target - student.distribution(rows))).sum(dim=-1)
 
-    return memory.in_chunks(kl, len(student.logprobs), vocabulary)
+    return memory.in_chunks(kl, len(student.logprobs), teacher.vocabulary)

@@ -50,6 +50,9 @@ class Observation:
     done: bool = False  # the world ended the episode; the turn limit is the rollout's business
     score: float | None = None  # partial credit from 0 to 1, if there is any; it is only reported
     state: dict[str, Any] = field(default_factory=dict)  # for matchers; the agent never sees it
+    # Within a task, equal keys mean the same state of the world. For rules, never for the agent.
+    # If it is left empty, a rollout fills in one that only the same actions so far can share.
+    key: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -195,12 +198,15 @@ class AlfWorld(Env):
         self.close()
         game = self._games[task.id]
         self.engine = official.Official(game, self._pool) if self._pool else Twin(game)
+        # The official engine does not tell its state, so a twin follows its every move.
+        self._twin = self.engine if isinstance(self.engine, Twin) else Twin(game)
         _welcome, room, _task = self.engine.text.split("\n\n", 2)
         return self._observe(room)
 
     def step(self, action: str) -> Observation:
         assert self.engine, "step() needs a reset() first"
-        self.engine.step(action)
+        for engine in {self.engine, self._twin}:
+            engine.step(action)
         return self._observe(self.engine.text)
 
     def close(self) -> None:
@@ -222,7 +228,7 @@ class AlfWorld(Env):
         assert self.engine
         admissible = tuple(action for action in self.engine.admissible if action != "help")
         won = self.engine.won
-        return Observation(text, admissible, reward=10.0 if won else 0.0, won=won, done=won)
+        return Observation(text, admissible, 10.0 * won, won, done=won, key=self._twin.key())
 
 
 class WebShop(Env):
@@ -278,7 +284,8 @@ class WebShop(Env):
         search = ["search[<your query>]"] if visit.page == "start" else []
         admissible = (*search, *(f"click[{name}]" for name in visit.clickables()))
         won, done = visit.score == 1, visit.page == "done"
-        return Observation(text, admissible, 10.0 * won, won, done, visit.score, visit.state())
+        state, key = visit.state(), visit.key()
+        return Observation(text, admissible, 10.0 * won, won, done, visit.score, state, key)
 
 
 def _tool_settings(**own: int) -> dict[str, Any]:

@@ -90,13 +90,9 @@ class Settings(SharedSettings):
 
     @property
     def alpha(self) -> float:
-        fixed = {
-            "divergence_only": 0.0,
-            "structure_only": 1.0,
-            "topk_graph": 1.0,
-            "gepo_style": 1.0,
-        }
-        return fixed.get(self.ablation, self.structure_weight)
+        if self.ablation in ("structure_only", "topk_graph", "gepo_style"):
+            return 1.0
+        return 0.0 if self.ablation == "divergence_only" else self.structure_weight
 
     @property
     def distils(self) -> bool:
@@ -308,9 +304,7 @@ def assign_masks(
 
 def sampled_kl(new: Tensor, old: Tensor, estimator: str) -> Tensor:
     """[N] estimates of KL(snapshot || student), from their log-probabilities of sampled tokens."""
-    if (
-        estimator == "k1"
-    ):  # a variant: even at new = old it has a gradient, and imitates the episode
+    if estimator == "k1":  # a variant: even at new = old it has a gradient, and so imitates
         return old - new
     log_r = (new - old).clamp(-10, 10)
     return log_r.expm1() - log_r  # k3: never negative, and unbiased, as the snapshot did sample
@@ -321,7 +315,8 @@ def extra_loss(
 ) -> tuple[Tensor, Metrics]:
     """This micro-batch's share of the distillation term. Only the student gets a gradient."""
     if settings.estimator == "exact":
-        kl = whole_vocabulary_kl(student, micro, credits, teacher)
+        told = [teacher.tell(turn, credits[turn].privileged) for turn in micro.turns]
+        kl = common.exact_kl(student, teacher, told)
     else:
         old = torch.cat([turn.logprobs for turn in micro.turns]).to(student.logprobs)
         kl = sampled_kl(student.logprobs, old, settings.estimator)
@@ -363,10 +358,8 @@ def ablate(soft: np.ndarray, divergence: np.ndarray, settings: Settings) -> np.n
             return soft[torch.randperm(n).numpy()]
         case "topk_kl" | "topk_graph" | "random_k":  # only k turns: the top by that, or any
             order = torch.randperm(n).tolist()  # also breaks ties in the stable sort
-            if settings.ablation != "random_k":
-                order.sort(
-                    key=lambda t: -(divergence if settings.ablation == "topk_kl" else soft)[t]
-                )
+            by = {"topk_kl": divergence, "topk_graph": soft, "random_k": np.zeros(n)}
+            order.sort(key=lambda turn: -by[settings.ablation][turn])
             return np.isin(np.arange(n), order[: settings.mask_turns]).astype(float)
     return soft
 
@@ -375,14 +368,6 @@ def teacher_for(policy: Policy, settings: Settings) -> Policy:
     """Only the exact KL runs a teacher. To the snapshot, it needs a copy of the weights."""
     needs_copy = settings.teacher == "snapshot" and settings.estimator == "exact"
     return policy.frozen() if needs_copy else policy.teacher
-
-
-def whole_vocabulary_kl(
-    student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy
-) -> Tensor:
-    with torch.no_grad():
-        target = teacher.forward([teacher.tell(t, credits[t].privileged) for t in micro.turns])
-    return common.exact_kl(student, target, teacher.vocabulary)
 
 
 def main(settings: Settings) -> None:

@@ -272,9 +272,7 @@ def extra_loss(
     loss = token_loss(new, old, torch.cat(targets)[kept].to(new))
     if settings.loss == "exact":  # a variant: it runs the teacher again, over every possible token
         told = [teacher.tell(t, credits[t].privileged, inside=True) for t in micro.turns]
-        with torch.no_grad():
-            target_scores = teacher.forward(told)
-        loss = common.exact_kl(student, target_scores, teacher.vocabulary)[kept]
+        loss = common.exact_kl(student, teacher, told)[kept]
     terms = {"loss": loss, "token_share": kept}
     metrics = {f"distill/{name}": x.sum().item() / micro.token_count for name, x in terms.items()}
     return settings.distill_coef * loss.sum() / micro.token_count, metrics

@@ -300,8 +300,8 @@ def test_kl_estimators():
         if estimator != "exact":
             return graphopd.sampled_kl(logits.log_softmax(-1), teacher, estimator)
         rows = (logits.log_softmax(-1), teacher)
-        both = (Scores(x, None, x.expand(6, 6).__getitem__) for x in rows)
-        return common.exact_kl(*both, vocabulary=6)
+        ours, theirs = (Scores(x, None, x.expand(6, 6).__getitem__) for x in rows)
+        return common.exact_kl(ours, SimpleNamespace(forward=lambda _: theirs, vocabulary=6), [])
 
     logits = torch.randn(6, dtype=torch.float64, requires_grad=True)
     for estimator in ("k3", "exact", "k1"):  # at student = teacher, only k1 has a gradient

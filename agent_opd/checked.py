@@ -108,6 +108,7 @@ class Checked(Env):
         seen = self._call(method, argument)
         self._require(method, isinstance(seen, Observation), "return an Observation", seen)
         self._require(method, isinstance(seen.text, str), "give its Observation text", seen.text)
+        self._require(method, isinstance(seen.key, str), "give text as the key", seen.key)
         self._require(method, _texts(seen.admissible), "list admissible texts", seen.admissible)
         size = len(seen.text) + sum(map(len, seen.admissible))
         rule = f"keep an observation and its actions within {_MAX_OBSERVATION:,} characters"
@@ -141,7 +142,7 @@ class Checked(Env):
         finally:
             for world in worlds:
                 world.close()
-        if seen != expected:
+        if seen != expected or [x.key for x in seen] != [x.key for x in expected]:
             raise InputError(
                 f"{self._class.__name__}.reset() and step() gave different observations for the "
                 f"task {task.id} and the same actions. Seed any randomness from the task, and let "

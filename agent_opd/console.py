@@ -34,6 +34,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def option(name: str, value: Any) -> str:
+    """The one word that gives a setting this value."""
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return f"{flag(name)}={value}"
+
+
 def wilson_interval(wins: float, count: float) -> tuple[float, float]:
     centre = (wins + _Z**2 / 2) / (count + _Z**2)
     radius = _Z * math.sqrt(wins * (count - wins) / count + _Z**2 / 4) / (count + _Z**2)

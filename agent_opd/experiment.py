@@ -1,7 +1,6 @@
 """All that surrounds a script's training loop: set-up, tasks, evaluation, logging and saving."""
 
 import copy
-import hashlib
 import math
 import random
 import signal
@@ -25,9 +24,11 @@ from agent_opd import (
     checks,
     console,
     estimate,
+    fingerprints,
     loading,
     memory,
     parallel,
+    runconfig,
     runfolder,
     signals,
     tracking,
@@ -35,11 +36,11 @@ from agent_opd import (
 from agent_opd.env_loading import make_env
 from agent_opd.metrics import batch_metrics, evaluation_metrics, evaluation_record
 from agent_opd.metrics import note_diagnostics as note_diagnostics  # scripts import it from here
-from agent_opd.runfolder import RunFolder, episode_record, weights_fingerprint
+from agent_opd.runfolder import RunFolder, episode_record
 from agent_opd.settings import AnySettings, Settings, parse_settings, replaced_defaults
 from agent_opd.tasks import chosen_tasks, evaluation_subset, training_tasks
 from agent_opd.tools import Tools
-from agent_opd.worlds import InputError
+from agent_opd.worlds import InputError, user_path
 from common import Credits, Episode, Metrics, MicroBatch, Policy
 from envs import Env, Task
 
@@ -51,9 +52,21 @@ _STOPPED = "Stopped. The same command continues, a script's with --resume --out 
 
 def launch(main: Callable[[AnySettings], None], settings_class: type[AnySettings]) -> None:
     """Run a script from the command line. Bad input ends in one message and exit status 2."""
+    signals.end_with_launcher()
     with input_errors_exit():
-        main(parse_settings(settings_class))
+        settings = parse_settings(settings_class)
+        if settings.requeue and settings.resume and _is_done(settings):
+            console.say(f"{settings.out} is finished.")
+        else:
+            main(settings)
     parallel.stop()
+
+
+def _is_done(settings: Settings) -> bool:
+    """With other settings than the run's it is not, and resuming will name them."""
+    folder = RunFolder(user_path(settings.out))
+    changed = runconfig.changed_setting(folder.config["settings"], settings)
+    return not changed and folder.has_finished(settings.updates)
 
 
 @contextmanager
@@ -161,8 +174,7 @@ class Run:
         self._train_tasks = chosen_tasks(self.env.tasks("train"), settings) if trains else []
         if trains and settings.train_tasks:
             console.say(f"Training on {len(self._train_tasks)} tasks.")
-        tasks = [(task.id, task.text, task.digest) for task in self._train_tasks + self._eval_tasks]
-        return hashlib.sha256(repr(tasks).encode()).hexdigest()
+        return fingerprints.of_tasks(self._train_tasks + self._eval_tasks)
 
     def _load_models(self, device: torch.device) -> dict[str, str]:
         """Returns their fingerprints."""
@@ -174,9 +186,9 @@ class Run:
         self.policy = Policy(*common.load_model(start, device), self.settings)
         self.policy.rollout_batch = needs.rows if needs else start.rollout_batch
         self.tools = Tools(self.env, self.policy, self.settings)
-        prints = {"start": weights_fingerprint(self.policy)}
+        prints = {"start": fingerprints.of_weights(self.policy)}
         if getattr(start, "teacher_model", ""):
-            prints["teacher"] = weights_fingerprint(self.tools.teacher)
+            prints["teacher"] = fingerprints.of_weights(self.tools.teacher)
         return prints
 
     def _note_state(self, state: State) -> None:
@@ -324,7 +336,7 @@ class Run:
 
     def _close(self) -> None:
         if self._update:
-            self.folder.save_model(self.policy)
+            self.folder.save_model(self.policy, self._update)
         if self._tracker:
             self._tracker.finish()
         runfolder.unlock()

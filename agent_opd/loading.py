@@ -179,7 +179,7 @@ def _tiny_model(settings: Settings) -> Path:
     return TINY_MODELS / ("alfworld-early" if family == "alfworld" else family)
 
 
-def _local_folder(settings: Settings) -> Path:
+def local_folder(settings: Settings) -> Path:
     """Where --model would be on this machine. For a model on the hub, it does not exist."""
     if settings.model == "tiny":
         return _tiny_model(settings)
@@ -187,7 +187,7 @@ def _local_folder(settings: Settings) -> Path:
 
 
 def shipped_model(settings: Settings) -> Path | None:
-    folder = _local_folder(settings)
+    folder = local_folder(settings)
     return folder if folder.resolve().parent == TINY_MODELS.resolve() else None
 
 
@@ -198,7 +198,7 @@ def locate(settings: Settings) -> str:
             f"no tiny model knows {settings.env}. Give --model a chat model, or the folder made by "
             f"`python -m lab warmstart --env {settings.env}`."
         )
-    folder = _local_folder(settings)
+    folder = local_folder(settings)
     if (folder / "script.py").is_file() and (folder / "metrics.jsonl").is_file():
         raise InputError(f"--model: {folder} is a run. Its model is {folder / 'model'}.")
     if (folder / "adapter_config.json").is_file():

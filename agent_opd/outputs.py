@@ -25,10 +25,15 @@ _OF_A_RUN = re.compile(
 
 
 def require_new(folder: Path) -> None:
-    """A check that writes nothing, for before a model loads. Hidden files do not count."""
-    if folder.is_file() or any(folder.glob("[!.]*")):
+    """A check that writes nothing, for before a model loads. Hidden files do not count, and nor
+    does what a killed `all_at_once` had moved in before its config.json."""
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not _was_cut_short(folder)):
         raise InputError(f"{folder} is not an empty folder. Choose another --out.")
     _require_usable(folder)
+
+
+def _was_cut_short(folder: Path) -> bool:
+    return any(folder.glob(".*.partial/new/config.json")) and not (folder / "config.json").exists()
 
 
 def require_own(file: Path, beginning: bytes) -> None:

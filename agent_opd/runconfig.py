@@ -18,11 +18,10 @@ from agent_opd.worlds.searchqa.retrievers import without_secrets
 from envs import BUILT_IN
 
 FORMAT = 1  # of the run folder
-_MAY_CHANGE_ON_RESUME = {
-    *("resume", "out", "updates", "eval_every", "save_every", "track"),
-    *("micro_batch", "rollout_batch", "gradient_checkpointing", "device", "dtype"),
-    *("env_seconds", "sandbox", "retriever"),
-}
+_OF_THE_MACHINE = {"out", "resume", "requeue", "device", "track", "sandbox", "retriever"}
+INCIDENTAL = _OF_THE_MACHINE | {"eval_every", "save_every", "env_seconds"}  # to what is learnt
+INCIDENTAL |= {"micro_batch", "rollout_batch", "gradient_checkpointing"}
+_MAY_CHANGE_ON_RESUME = INCIDENTAL | {"updates", "dtype"}
 # The settings that may name a place, each with its values that do not.
 _KEYWORDS = {"model": ["tiny"], "data": ["generated", "official"], "adapter": [""]}
 _KEYWORDS["teacher_model"] = ["", "tiny"]  # of a rule that has this setting
@@ -53,6 +52,15 @@ def recorded(settings: Any) -> dict[str, Any]:
             values[name] = f"{place}:{settings.env.rpartition(':')[2]}"
         elif place.is_dir():
             values[name] = str(place.resolve())
+    return values
+
+
+def portable(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Recorded settings, less what holds only on one machine. Paths keep their last name."""
+    values = {name: x for name, x in stored.items() if name not in _OF_THE_MACHINE}
+    for name in {"env", *_KEYWORDS} & set(values):
+        if re.match(r"[/\\]|[A-Za-z]:[/\\]", values[name]):
+            values[name] = re.split(r"[/\\]", values[name])[-1]
     return values
 
 

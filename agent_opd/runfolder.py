@@ -1,13 +1,12 @@
 """The files of a run. docs/runs.md describes their format."""
 
-import hashlib
 import json
 import os
 import platform
 import shutil
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
@@ -20,7 +19,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from agent_opd import console, loading, memory, outputs, parallel, runconfig
+from agent_opd import card, console, fingerprints, loading, memory, outputs, parallel, runconfig
 from agent_opd.checks import plain_part
 from agent_opd.console import flag
 from agent_opd.settings import Settings
@@ -54,7 +53,7 @@ class RunFolder:
             folder._check_resume(settings, method)
             if not parallel.rank():
                 _held.enter_context(outputs.locked(folder.path))
-        elif (folder.path / "script.py").exists() and (folder.path / "config.json").exists():
+        elif folder.has_begun:
             raise InputError(f"{folder.path} already holds a run. Add --resume, or change --out.")
         else:
             outputs.require_new(folder.path)
@@ -63,6 +62,22 @@ class RunFolder:
     @property
     def config(self) -> dict[str, Any]:
         return runconfig.read_config(self.path)
+
+    @property
+    def has_begun(self) -> bool:
+        return (self.path / "script.py").exists() and (self.path / "config.json").exists()
+
+    @property
+    def is_finished(self) -> bool:
+        return self.has_finished(self.config["settings"]["updates"])
+
+    def has_finished(self, updates: int) -> bool:
+        """The last evaluation and model/ are both of that update, and not left from before."""
+        if [each["update"] for each in self.read("evaluations.jsonl")[-1:]] != [updates]:
+            return False
+        if "inputs" not in self.config:  # an earlier release, whose models do not say
+            return (self.path / "model").is_dir()
+        return card.record_of(self.path / "model").get("updates", 0) == updates
 
     def _check_resume(self, settings: Settings, method: str) -> None:
         stored, started_by = self.config["settings"], self.config["method"]
@@ -101,7 +116,8 @@ class RunFolder:
                 shutil.copytree(shipped, new._start)
             _save_tensors({}, {"update": 0, "state": {}}, new._checkpoint)  # the start's weights
             shutil.copyfile(script, stage / "script.py")
-            (stage / "config.json").write_text(_config_text(settings, script, prints), "utf-8")
+            noted = prints | {"inputs": fingerprints.of_inputs(settings)}
+            (stage / "config.json").write_text(_config_text(settings, script, noted), "utf-8")
             for log in _LOGS:
                 (stage / log).touch()
 
@@ -117,8 +133,11 @@ class RunFolder:
             if update and not (whole and records):
                 raise InputError(f"{self.path / log} lacks updates up to {update}. Restore it.")
         texts = {log: "".join(json.dumps(r) + "\n" for r in kept[log]) for log in _LOGS}
-        prints = prints | {"data_name": self.data_name()}
-        texts["config.json"] = _config_text(settings, script, prints)
+        before, inputs = self.config.get("inputs"), fingerprints.of_inputs(settings)
+        if inputs != before:  # the run is now a mixture, and equals no other
+            inputs["earlier_files"] = fingerprints.of_bytes(repr(before).encode())
+        noted = prints | {"data_name": self.data_name(), "inputs": inputs}
+        texts["config.json"] = _config_text(settings, script, noted)
         outputs.write_texts(self.path, texts, _MAKE_ROOM)
         first = self.path / "script.py"
         if not first.exists() or first.read_bytes() != script.read_bytes():
@@ -192,7 +211,7 @@ class RunFolder:
             raise InputError(f"{self._checkpoint} is damaged ({error}). Restore it.") from error
         return progress["update"], state
 
-    def save_model(self, policy: Policy) -> None:
+    def save_model(self, policy: Policy, update: int) -> None:
         """At the end of a run: under LoRA, this merges the adapters into the policy's model."""
         if parallel.rank():
             return
@@ -202,6 +221,10 @@ class RunFolder:
                 model.save_pretrained(stage / "adapter", save_embedding_layers=False)
                 model = loading.with_adapters_merged(model)
             loading.save_model(model, tokenizer, policy.own_defaults, stage / "model")
+            latest = (self.read(log)[-1] for log in ("evaluations.jsonl", "episodes.jsonl"))
+            texts = card.texts(policy.settings, self.config["method"], update, *latest)
+            for name, text in texts.items():
+                (stage / "model" / name).write_text(text, "utf-8", errors="replace")
 
     @property
     def _checkpoint(self) -> Path:
@@ -210,17 +233,6 @@ class RunFolder:
     @property
     def _start(self) -> Path:
         return self.path / "checkpoint" / "start"
-
-
-def weights_fingerprint(policy: Policy) -> str:
-    """Of about a thousand values from each tensor: enough to notice another model, and quick."""
-    digest = hashlib.sha256()
-    for weight in policy.model.parameters():
-        sample = weight.data.flatten()[:: 1 + weight.numel() // 1000].cpu()
-        if not weight.requires_grad:  # it may be stored narrowed, and --dtype may change
-            sample = sample.bfloat16().float()
-        digest.update(sample.numpy().tobytes())
-    return digest.hexdigest()
 
 
 def _trained_weights(policy: Policy, update: int) -> list[tuple[str, Any]]:
@@ -268,10 +280,10 @@ def _turn_record(turn: Turn, credits: Credits) -> dict[str, Any]:
     }
 
 
-def _config_text(settings: Settings, script: Path, prints: dict[str, str]) -> str:
+def _config_text(settings: Settings, script: Path, prints: Mapping[str, Any]) -> str:
     config = {"format": runconfig.FORMAT, "method": script.stem}
     config |= {"settings": runconfig.recorded(settings), "versions": library_versions()}
-    return json.dumps(config | prints, indent=2) + "\n"
+    return json.dumps({**config, **prints}, indent=2) + "\n"
 
 
 def library_versions() -> dict[str, str]:

@@ -16,7 +16,7 @@ import tyro
 
 from agent_opd import env_loading, presets, runconfig
 from agent_opd.console import flag
-from agent_opd.worlds import InputError
+from agent_opd.worlds import InputError, user_path
 from envs import BUILT_IN
 
 Preset = Literal["laptop", "gpu", "paper"]
@@ -95,6 +95,10 @@ class Settings:
     stop_at_action: bool = False  # end a reply with its action's closing tag, to save decode steps
     plain_reasoning: bool = False  # ask for no <think> tags if the chat template has closed them
     exact_actions: bool = False  # keep an action's case and allow Chinese; the papers do neither
+
+    # Schedulers.
+
+    requeue: bool = False  # start the run in --out, resume it, or do nothing if it is finished
 
     # The teacher.
 
@@ -186,6 +190,10 @@ def make_settings(cls: type[AnySettings], preset: str = "laptop", **chosen: Any)
     """The preset's defaults, overridden by `chosen`: make_settings(Settings, updates=5)."""
     if preset not in get_args(Preset):
         raise InputError(f"--preset must be laptop, gpu or paper, not {preset!r}.")
+    if chosen.get("requeue"):
+        if not chosen.get("out"):
+            raise InputError("--requeue needs --out, to name the run's folder.")
+        chosen["resume"] = (user_path(chosen["out"]) / "config.json").is_file()
     if chosen.get("resume"):  # a run goes on as it began, though a default may have changed since
         if not chosen.get("out"):
             raise InputError("--resume needs --out, to name the run's folder.")
@@ -204,11 +212,10 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in ("env", "preset", "model", "data", "out", "adapter", "device", *counts):
         first.add_argument(*{flag(name), f"--{name}"}, dest=name, nargs="?")
-    for name in ("sandbox", "retriever", "resume") if "--resume" in argv else ():
-        first.add_argument(flag(name), nargs="?", const=name == "resume")
+    for name in ("sandbox", "retriever", "resume", "requeue"):
+        if {"--resume", "--requeue"} & set(argv) and not {"-h", "--help"} & set(argv):
+            first.add_argument(flag(name), nargs="?", const=name in ("resume", "requeue"))
     found: dict[str, Any] = {k: x for k, x in vars(first.parse_known_args(argv)[0]).items() if x}
-    if {"-h", "--help"} & set(argv):
-        found.pop("resume", None)
     for name in counts:  # tyro reports one that is no number
         if (number := found.pop(name, "")).isdecimal():
             found[name] = int(number)

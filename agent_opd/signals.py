@@ -8,6 +8,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+ENDS_WITH_STDIN = "AGENT_OPD_ENDS_WITH_STDIN"  # set by a program that launches runs
+
+
+def end_with_launcher() -> None:
+    """Even a launcher that is killed closes its pipe. The last checkpoint is whole, and stays."""
+
+    def wait() -> None:
+        os.read(pipe, 1)
+        os._exit(1)
+
+    if os.environ.pop(ENDS_WITH_STDIN, ""):
+        pipe = os.dup(0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that nothing else waits on it
+        threading.Thread(target=wait, daemon=True).start()
+
 
 @contextmanager
 def stop_requests() -> Iterator[set[int]]:

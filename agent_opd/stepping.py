@@ -4,12 +4,14 @@ Its failure must never reach the batch, where it would be scored as the agent's.
 """
 
 import copy
+import hashlib
 import multiprocessing
 import signal
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
@@ -29,12 +31,21 @@ class _TooSlow(BaseException):
     """Not an Exception, so that an environment's own handlers let it through."""
 
 
+def keyed(seen: Observation, before: str = "", action: str = "") -> Observation:
+    """With a key, if its world gave none. Episodes repeat themselves, so the key `before` and the
+    action fix the state. That never joins two states, as the text would, but may split one."""
+    if seen.key:
+        return seen
+    return replace(seen, key=hashlib.sha256(ascii([before, action]).encode()).hexdigest()[:16])
+
+
 class Worlds:
     """One shallow copy of `env` per episode. Leaving the `with` block closes them all."""
 
     def __init__(self, env: Env, seconds: float) -> None:
         self._env, self._seconds = env, seconds
         self._playing: dict[Hashable, tuple[Task, Env]] = {}
+        self._keys: dict[Hashable, str] = {}  # of each episode's latest observation
         self._turns, self._last_report = 0, time.monotonic()
 
     def __enter__(self) -> "Worlds":
@@ -59,7 +70,8 @@ class Worlds:
     def reset(self, tasks: dict[Any, Task]) -> list[Observation]:
         started = {episode: (task, copy.copy(self._env)) for episode, task in tasks.items()}
         self._playing |= started
-        return self._call([(task, partial(w.reset, task)) for task, w in started.values()])
+        first = self._call([(task, partial(w.reset, task)) for task, w in started.values()])
+        return [self._keyed(e, seen, "", "") for e, seen in zip(tasks, first, strict=True)]
 
     def step(self, episodes: Sequence[Hashable], actions: Sequence[str]) -> list[Observation]:
         self._turns += len(episodes)
@@ -67,7 +79,13 @@ class Worlds:
             self._last_report = time.monotonic()
             console.say(f"  playing: {self._turns} turns so far, {len(episodes)} episodes at once")
         pairs = zip(map(self._playing.__getitem__, episodes), actions, strict=True)
-        return self._call([(task, partial(world.step, action)) for (task, world), action in pairs])
+        seen = self._call([(task, partial(world.step, action)) for (task, world), action in pairs])
+        return list(map(self._keyed, episodes, seen, map(self._keys.pop, episodes), actions))
+
+    def _keyed(self, episode: Hashable, seen: Observation, before: str, action: str) -> Observation:
+        seen = keyed(seen, before, action)
+        self._keys[episode] = seen.key
+        return seen
 
     def close(self, episodes: Sequence[Hashable]) -> None:
         self._call([(task, world.close) for task, world in map(self._playing.pop, episodes)])

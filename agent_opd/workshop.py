@@ -68,7 +68,7 @@ class Workshop(Env):
             "updates": 40,
             "tasks_per_update": 32,
             "group_size": 4,
-            "eval_every": 5,
+            "eval_every": 10,
             "save_every": 20,
         }
         | {"learning_rate": 1e-3, "minibatch_turns": 256, "micro_batch": 256, "max_new_tokens": 2}
@@ -114,7 +114,7 @@ class Workshop(Env):
     def step(self, action: str) -> Observation:
         self._hand = hand = moves(self._hand).get(action, self._hand)
         won, text = self._wanted <= hand, f"You hold: {' '.join(sorted(hand)) or 'nothing'}"
-        return Observation(text, tuple(moves(hand)), float(won), won, won)
+        return Observation(text, tuple(moves(hand)), float(won), won, won, key=text)
 
     def describe(self, task: Task, history: Sequence[tuple[str, str]], now: Observation) -> str:
         return f"{task.text}\n{now.text}"  # the whole state, so no history is needed

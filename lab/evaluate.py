@@ -1,23 +1,25 @@
 """Evaluate any model on any environment and split, without training it."""
 
+import argparse
 import json
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, make_dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import tyro
 from tqdm import trange
 
-from agent_opd import console, estimate, loading, outputs, runconfig
+from agent_opd import card, console, estimate, loading, outputs, runconfig
 from agent_opd.checks import format_warning
 from agent_opd.env_loading import make_env
 from agent_opd.experiment import evaluation_subset, play_once, reseed
 from agent_opd.settings import AnySettings, Settings, parse_settings
 from agent_opd.tools import frozen_policy
-from agent_opd.worlds import user_path
+from agent_opd.worlds import InputError, user_path
 from common import Episode, Policy, turns_of
-from envs import Env, Task
+from envs import BUILT_IN, Env, Task
 from lab.intervals import success_over_tasks
 
 PLAYING = (  # the shared settings that matter without training
@@ -25,7 +27,7 @@ PLAYING = (  # the shared settings that matter without training
     *("sandbox", "tool_seconds", "tool_megabytes", "env_seconds", "seed", "device", "dtype"),
     *("max_turns", "history", "max_prompt_tokens", "max_new_tokens", "rollout_batch"),
     *("eval_split", "eval_tasks", "eval_temperature", "skill_prompt", "out", "repeats"),
-    "exact_actions",
+    *("exact_actions", "plain_reasoning", "stop_at_action"),
 )
 
 
@@ -59,7 +61,29 @@ def parse_for_play(
     ]
     about = {"__doc__": full.__doc__, "ONLY_HIDES": True}
     cls = make_dataclass(full.__name__, hidden, bases=(full,), frozen=True, namespace=about)
-    return parse_settings(cls, argv)
+    own = vars(full)["__annotations__"]  # a command's own default stays
+    trained = {k: x for k, x in _as_trained(argv).items() if k in shown and k not in own}
+    return parse_settings(cls, [*(console.option(*pair) for pair in trained.items()), *argv])
+
+
+def _as_trained(argv: Sequence[str]) -> dict[str, Any]:
+    """The settings that a run's model played by, as far as the flags leave its environment."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("--model", "--env", "--data"):
+        parser.add_argument(name, nargs="?")
+    given = parser.parse_known_args(argv)[0]
+    trained = card.record_of(user_path(given.model)).get("settings", {}) if given.model else {}
+    env, data = str(trained.get("env")), str(trained.get("data"))
+    if not trained or (given.env and Path(given.env).name != Path(env).name):
+        return {}
+    # Code and files come from the command line, never from a folder that someone sent.
+    needed = [f"--env {env}"] * (not given.env and env not in BUILT_IN)
+    needed += [f"--data {data}"] * (not given.data and data not in ("generated", "official"))
+    if needed:
+        raise InputError(f"{given.model} trained with {' '.join(needed)}. Give that, with paths.")
+    same_tasks = not given.data or Path(given.data).name == Path(data).name
+    names = ("env", *card.PROMPTS, *(card.TASKS if same_tasks else ()))
+    return {x: trained[x] for x in names if x in trained and not vars(given).get(x)}
 
 
 def evaluate(settings: Evaluation) -> dict[str, Any]:

@@ -47,11 +47,26 @@ def success_over_tasks(won: ArrayLike) -> Estimate:
     return Estimate(mean, *wilson_interval(mean * worth, worth))
 
 
+def success_over_seeds(won: ArrayLike) -> Estimate:
+    """Of a [seeds, tasks] table. It covers Wilson's interval, which is not empty at 0% or 100%."""
+    (mean, low, high), wilson = over_seeds_and_tasks(won), success_over_tasks(won)
+    return Estimate(mean, max(min(low, wilson.low), 0), min(max(high, wilson.high), 1))
+
+
+def paired(differences: np.ndarray) -> Estimate:
+    """Of a [seeds, tasks] table. Even if all agree, a share of unseen tasks may not: at most what
+    Wilson's interval allows for none in so many."""
+    mean, _, high = over_seeds_and_tasks(differences)
+    radius = max(high - mean, wilson_interval(0, differences.shape[1])[1])
+    return Estimate(mean, max(mean - radius, -1), min(mean + radius, 1))
+
+
 def bootstrap(values: ArrayLike, draws: int = 10_000) -> Estimate:
     x = np.asarray(values, dtype=np.float64)
     means = np.random.default_rng(0).choice(x, (draws, len(x))).mean(axis=1)
     low, high = np.percentile(means, [2.5, 97.5]).tolist()
-    return Estimate(float(x.mean()), low, high)
+    unseen = wilson_interval(0, len(x))[1] if low == high else 0  # as in `paired`
+    return Estimate(float(x.mean()), max(low - unseen, -1), min(high + unseen, 1))
 
 
 @cache

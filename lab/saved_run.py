@@ -13,12 +13,13 @@ import torch
 import tyro
 from transformers import AutoTokenizer
 
-from agent_opd import loading, runconfig
+from agent_opd import fingerprints, loading, runconfig
 from agent_opd.chat import Prompt
 from agent_opd.console import Record
 from agent_opd.env_loading import make_env
-from agent_opd.runfolder import RunFolder, weights_fingerprint
+from agent_opd.runfolder import RunFolder
 from agent_opd.settings import Settings, make_settings
+from agent_opd.stepping import keyed
 from agent_opd.worlds import InputError, user_path
 from common import Credit, Credits, Episode, Policy, Turn, load_model
 from envs import BUILT_IN, Env, Observation, Task
@@ -106,7 +107,9 @@ class SavedRun:
         start = self._folder.starting_model(self.settings)
         model, tokenizer = load_model(start, loading.choose_device(device))
         policy = Policy(model, tokenizer, replace(self.settings, kl_coef=0))  # needs no reference
-        self._folder.check_unchanged("start", weights_fingerprint(policy), "the starting weights")
+        self._folder.check_unchanged(
+            "start", fingerprints.of_weights(policy), "the starting weights"
+        )
         if not latest:
             return policy, 0
         with self._reading("checkpoint/state.safetensors"):
@@ -139,6 +142,11 @@ class SavedRun:
                 if record["update"] in finished:
                     batch, credits = batches.setdefault(record["update"], ([], {}))
                     logged = dict(map(_turn_and_credit, record["turns"]))
+                    key = keyed(next(iter(logged)).observation).key  # older logs have none
+                    for turn in logged:
+                        turn.observation = replace(turn.observation, key=key)
+                        turn.outcome = keyed(turn.outcome, key, turn.action)
+                        key = turn.outcome.key
                     batch.append(Episode(Task(**record["task"]), record["group"], list(logged)))
                     credits.update(logged)
         return batches

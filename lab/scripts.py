@@ -11,14 +11,16 @@ from agent_opd.own_files import import_file, shipped_or_own
 from agent_opd.settings import Settings
 from agent_opd.worlds import InputError, user_path
 
-BUILT_IN = ("grpo", "graphopd", "smrc_sd", "uniopsd", "sdar")
+BUILT_IN = ("grpo", "graphopd", "smrc_sd", "uniopsd", "sdar", "graphgpo")
 _MARKS = {  # a function or setting that only this method has
     "graphopd": b"\ndef build_graph(",
     "smrc_sd": b"\ndef teacher_block(",
     "uniopsd": b"\ndef turn_shares(",
+    "graphgpo": b"\n    normalize_distance: ",
     "sdar": b"\n    gate_beta: ",
     "grpo": b"\n    gigpo: ",
 }
+_PROJECT = Path(__file__).resolve().parent.parent
 _MOVED = b"experiment|settings|memory|console|loading|env_loading|footprints|matchers|worlds"
 
 
@@ -42,7 +44,7 @@ def load_script(name: str) -> ModuleType:
     """A file such as my_rule.py, or one of BUILT_IN. Importing runs the file's code."""
     path = script_path(name)
     if is_shipped(path):
-        return importlib.import_module(path.stem)
+        return importlib.import_module(".".join(path.relative_to(_PROJECT).with_suffix("").parts))
     stored = path.name.startswith("script") and path.with_name("metrics.jsonl").is_file()
     module = import_file(path, upgraded if stored else bytes)
     settings = getattr(module, "Settings", None)
@@ -70,7 +72,7 @@ def identify(path: Path, name: str) -> tuple[str, str]:
     if kind and source == shipped(kind).read_bytes():
         return kind, kind
     # An edited baseline has nothing of its own to draw.
-    return name, "" if kind in ("grpo", "sdar") and name != kind else kind
+    return name, "" if kind in ("grpo", "sdar", "graphgpo") and name != kind else kind
 
 
 def is_shipped(path: Path) -> bool:
@@ -84,4 +86,4 @@ def upgraded(source: bytes) -> bytes:
 
 
 def shipped(stem: str) -> Path:
-    return Path(__file__).resolve().parent.parent / f"{stem}.py"
+    return _PROJECT / ("recipes" if stem == "graphgpo" else "") / f"{stem}.py"

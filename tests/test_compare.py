@@ -1,25 +1,30 @@
 """lab evaluate and lab compare, and the intervals that they print."""
 
+import csv
 import json
 import runpy
 import shutil
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import numpy as np
 import pytest
 
 import grpo
+import sdar
 from agent_opd import experiment
 from agent_opd.console import wilson_interval
-from agent_opd.settings import Settings, make_settings, parse_settings
+from agent_opd.runconfig import read_config
+from agent_opd.settings import make_settings
 from agent_opd.worlds import InputError
 from lab.__main__ import main as lab
 from lab.compare import command as compare
-from lab.compare import comparison, jobs
-from lab.intervals import over_seeds_and_tasks, success_over_tasks
+from lab.compare import comparison, figure, jobs
+from lab.intervals import bootstrap, over_seeds_and_tasks, success_over_tasks
 from lab.scripts import load_script
-from tests.helpers import FLAGS, ROOT, read_log
+from tests.helpers import FLAGS, ROOT, files_in, read_log, train
 
 
 @pytest.mark.parametrize("seeds", [3, 5])
@@ -76,7 +81,7 @@ def test_repeats_give_avg_and_pass_at_k(tmp_path, capsys):
 def test_evaluate_repeats_a_runs_own_last_evaluation(tmp_path):
     chosen = {"env": "webshop", "eval_tasks": 16, "updates": 1, "tasks_per_update": 2}
     grpo.main(make_settings(grpo.Settings, out=str(tmp_path / "run"), **chosen))
-    flags = "--env", "webshop", "--eval-tasks", 16, "--model", tmp_path / "run" / "model"
+    flags = "--model", tmp_path / "run" / "model"
     result, last = evaluated(tmp_path / "again", *flags), read_log(tmp_path / "run")[-1]
     assert (result["success"], result["score"]) == (last["eval/success"], last["eval/score"])
 
@@ -99,6 +104,10 @@ def test_evaluate_repeats_a_runs_own_last_evaluation(tmp_path):
         ("compare grpo sdar~--updates~0 --out new", "--updates must be above 0"),
         ("compare grpo sdar --seeds 0 --out new", "--seeds must be"),
         ("compare --env webshop grpo --out new", "name the scripts first"),
+        ("compare grpo --sweep colour=1,2 --out new", "needs a setting of these scripts"),
+        ("compare grpo --sweep seed=1,2 --out new", "sets each run's --seed"),
+        ("compare full --out new", "there is no full/config.json"),
+        ("compare full --updates 2 --out new", "folders are only read"),
         ("train", "no command train"),
     ],
 )
@@ -114,16 +123,20 @@ def test_bad_input_is_refused_before_anything_is_written(
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["full", "notes.py"]
 
 
-def test_arms_share_their_terms_and_what_still_differs_is_listed():
-    flags = ["--preset", "paper"]
-    shared = parse_settings(Settings, flags)
-    texts = ["grpo", "smrc_sd.py", "uniopsd", "KL=0.0: sdar --kl-coef 0"]
-    arms = [compare._arm(text, flags, shared) for text in texts]
+def test_arms_share_their_terms_unless_a_flag_says_otherwise():
+    given = [("", "grpo"), ("", "smrc_sd.py"), ("", "uniopsd"), ("KL=0.0", "sdar --kl-coef 0")]
+    arms = compare._arms(given, ["--preset", "paper"], None)
     assert [arm.settings.kl_coef for arm in arms] == [0.01, 0.01, 0.01, 0]
     assert {arm.settings.max_new_tokens for arm in arms} == {512}
-    _, _, smrc, uni, no_kl = compare._differences(arms, [vars(arm.settings) for arm in arms])
-    assert "routing=matched" in smrc and "kl_coef" not in smrc and "divide_by_std=False" in uni
-    assert no_kl.startswith("  KL=0.0 (sdar.py): kl_coef=0.0")
+
+
+def test_a_sweep_takes_the_arms_that_have_its_setting_and_leave_it_open():
+    given = [("", "grpo"), ("S", "sdar"), ("fixed", "sdar --distill-coef 7")]
+    arms = compare._arms(given, [], "distill-coef=0.5, 2")
+    assert [arm.name for arm in arms] == ["grpo", "S distill_coef=0.5", "S distill_coef=2", "fixed"]
+    assert [arm.settings.distill_coef for arm in arms[1:]] == [0.5, 2, 7]
+    switched = compare._arms(given[:1], [], "gigpo=False,true")
+    assert [arm.settings.gigpo for arm in switched] == [False, True]
 
 
 def test_the_table_pairs_by_seed_and_task_and_keeps_the_best_apart():
@@ -146,9 +159,22 @@ def test_the_table_pairs_by_seed_and_task_and_keeps_the_best_apart():
     assert perfect["low"] == pytest.approx(wilson_interval(100, 100)[0])
     sparse = [[first, last] for first, _, last in steady]
     assert comparison.summarise({"a": baseline, "b": sparse})[0]["best"] == pytest.approx(0.5)
-    steady[0][-1]["tasks"].pop()
-    with pytest.raises(InputError, match="tasks have changed"):
-        comparison.summarise({"a": baseline, "steady": steady})
+    # From 10 through 90 to a mean of 50, and from 10 through 10 to 65.
+    assert [row["area"]["mean"] for row in rows[:2]] == pytest.approx([0.6, 0.2375])
+    assert rows[1]["area_difference"]["mean"] == pytest.approx(0.2375 - 0.6)
+
+
+@pytest.mark.parametrize("seeds, tasks", [(1, 1), (1, 8), (3, 1), (3, 8)])
+@pytest.mark.parametrize("ours, theirs", [(True, True), (False, False), (True, False)])
+def test_no_interval_is_empty_because_a_few_agree(seeds, tasks, ours, theirs):
+    def runs(won):
+        return [[{"update": n, "tasks": [{"won": won}] * tasks} for n in range(2)]] * seeds
+
+    row = comparison.summarise({"a": runs(theirs), "b": runs(ours)})[1]
+    for name in ("last", "area", "gain", "difference", "area_difference"):
+        assert row[name]["high"] - row[name]["low"] > 0.3, name
+    _, low, high = bootstrap([ours - theirs] * tasks)
+    assert high - low > 0.3
 
 
 def test_a_type_that_falls_shows_though_the_mean_rises():
@@ -162,7 +188,7 @@ def test_a_type_that_falls_shows_though_the_mean_rises():
     (row,) = comparison.summarise({"a": runs})
     assert row["gain"]["low"] < row["gain"]["mean"] == pytest.approx(0.4)
     assert row["gain_by_type"] == pytest.approx({"easy": 0.6, "hard": -0.2})
-    assert comparison._gains([row])[-1].endswith("| +60.0 | -20.0 |")
+    assert comparison._tables([row])[1][-1].endswith("| +60.0 | -20.0 |")
 
 
 @pytest.fixture
@@ -181,39 +207,94 @@ def launched(monkeypatch):
         def poll(self):
             return 0
 
-    monkeypatch.setattr(jobs, "subprocess", type("", (), {"Popen": Finished}))
+    monkeypatch.setattr(jobs, "subprocess", SimpleNamespace(Popen=Finished, PIPE=None))
     return commands
 
 
-def test_a_comparison_reuses_only_what_is_still_valid(tmp_path, monkeypatch, launched, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_a_comparison_trains_only_what_its_folder_lacks(tmp_path, monkeypatch, launched):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
     shutil.copy(ROOT / "grpo.py", "mine.py")
 
     def started(*more):
         launched.clear()
-        arms = ["grpo", "mine.py", "--env", "searchqa", "--seeds", "1", "--out", "c"]
+        arms = ["grpo", "mine.py", "--env", "workshop", "--seeds", "1", "--out", "c"]
         lab(["compare", *arms, *FLAGS, *more])
-        return [(c[1].rpartition("/")[2], "--resume" in c) for c in launched]
+        return [Path(command[-2]).parent.name for command in launched]
 
-    assert started() == [("grpo.py", False), ("mine.py", False)]
-    assert started() == []
-    assert started("--updates", "2") == [("grpo.py", True), ("mine.py", True)]
+    assert started() == ["grpo", "mine"] and started() == []
+    shutil.copytree("c/arms/grpo/seed0/model", "model")
+    assert started("--updates", "2") == ["grpo", "mine"]
+    shutil.copytree("model", "c/arms/grpo/seed0/model", dirs_exist_ok=True)  # killed before saving
+    assert started("--updates", "2") == ["grpo"]
+    before = files_in(Path("c/arms/mine"))
     with open("mine.py", "a") as script:
         script.write("# edited\n")
-    assert started("--updates", "2") == [("mine.py", False)]
-    assert "mine, seed 0 is not reused, since the code or" in capsys.readouterr().out
-    assert (tmp_path / "c/arms/mine/seed0.outdated1/model").is_dir()
-    (tmp_path / "c/arms/grpo/seed0/config.json").unlink()  # as if killed while starting
-    assert started("--updates", "2") == [("grpo.py", False)]
-    assert len(started("--updates", "2", "--clip", "0.1")) == 2
-    assert "since --clip has changed" in capsys.readouterr().out
-    assert started("--updates", "2", "--eval-every", "1") == []  # the earlier ones come back
-    shutil.copytree(ROOT / "models" / "searchqa", "model")
-    assert len(started("--model", "model")) == 2 and started("--model", "model") == []
-    (tmp_path / "model" / "model.safetensors").touch()
-    assert len(started("--model", "model")) == 2
-    with filelock.FileLock(tmp_path / "c/.lock"), pytest.raises(InputError, match="in use"):
-        started()
+    assert started("--updates", "2") == ["mine~2"] and files_in(Path("c/arms/mine")) == before
+    assert started("--updates", "2", "--clip", "0.1") == ["grpo~2", "mine~3"]
+    assert started("--updates", "2", "--eval-every", "1") == []
+    assert started("--model", "model") == ["grpo~3", "mine~4"]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir((tmp_path / "here").rename(tmp_path / "there"))
+    assert started("--model", "model") == []
+    shutil.copy("c/arms/grpo/seed0/model/model.safetensors", "model")
+    assert started("--model", "model") == ["grpo~4", "mine~5"]
+    for held in ("c", "c/arms/grpo/seed0"):
+        with filelock.FileLock(f"{held}/.lock"), pytest.raises(InputError, match="in use"):
+            started()
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    root = tmp_path_factory.mktemp("finished")
+    for seed in range(2):
+        train(grpo, root / f"plain{seed}", env="workshop", seed=seed)
+        for weight in (0.1, 1.0):
+            train(
+                sdar, root / f"sdar/{weight}-{seed}", env="workshop", seed=seed, distill_coef=weight
+            )
+    return root
+
+
+def test_runs_from_anywhere_are_sorted_into_arms(finished, tmp_path):
+    folders = [f"=A1: {finished}/plain1", f"{finished}/sdar", f"{finished}/plain0"]
+    for _ in range(2):  # it replaces its own files
+        lab(["compare", *folders, "--out", str(tmp_path)])
+    rows = json.loads((tmp_path / "comparison.json").read_text())["arms"]
+    assert [row["name"] for row in rows] == [
+        "=A1",
+        "sdar distill_coef=0.1",
+        "sdar distill_coef=1.0",
+    ]
+    assert [row["seeds"] for row in rows] == [[0, 1]] * 3
+    assert figure._sweep(rows) == ("distill_coef", [rows[1:]])
+    assert figure._sweep(rows[:2])[1] == []
+    assert b"/Subtype /Image" not in (tmp_path / "comparison.pdf").read_bytes()
+    lines = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
+    assert len(lines) == 3 * 2 * 2 and lines[0]["arm"] == "'=A1"
+    for line in lines:
+        logged = read_log(line["run"])[int(line["update"])]["eval/success"]
+        weight = read_config(line["run"])["settings"].get("distill_coef", "")
+        assert (float(line["success"]), line["setting.distill_coef"]) == (logged, str(weight))
+
+
+@pytest.mark.parametrize(
+    "chosen, said",
+    [
+        ({}, "plain0 and .*other are one run twice"),
+        ({"eval_tasks": 3}, "other played other tasks than .*plain0"),
+        ({"clip": 0.1, "seed": 5}, "has no run of seed 5, to pair with .*other"),
+        ({"seed": 5, "updates": 2}, "other has not trained to its end"),
+    ],
+)
+def test_what_cannot_be_compared_is_named(finished, tmp_path, chosen, said):
+    train(grpo, other := tmp_path / "other", env="workshop", **chosen)
+    if "updates" in chosen:
+        shutil.copy(finished / "plain0/model/training.json", other / "model")
+    with pytest.raises(InputError, match=said):
+        lab(["compare", f"{finished}/plain0", str(other), "--out", str(tmp_path / "out")])
+    assert not (tmp_path / "out").exists()
 
 
 def test_real_processes_run_side_by_side_and_a_failure_is_named(tmp_path, monkeypatch):

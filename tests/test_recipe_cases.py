@@ -1,5 +1,7 @@
 """The papers' other baselines and plain distillation, against worked cases."""
 
+from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +10,8 @@ import torch
 import common
 import sdar
 from common import Scores
-from recipes import opd, rlsd, skill_sd, vine
+from envs import Observation
+from recipes import graphgpo, opd, rlsd, skill_sd, vine
 from tests.helpers import (
     assert_matches,
     batch_from_rows,
@@ -94,6 +97,62 @@ def test_gkd_cases(case):
     got = {"loss": loss.item(), "logit_grad_times_tokens": gradient}
     assert_matches(got, case["expected"], absolute=1e-5)
     assert theirs.grad is None
+
+
+GRAPHS = load_cases("graph_baselines")["cases"]
+
+
+def batch_on_a_graph(case):
+    """The states are keys alone. For HGPO, which goes by what was seen, they are texts too."""
+    batch, groups = [], list({played["group"]: 0 for played in case["episodes"]})
+    for played in case["episodes"]:
+        seen = [Observation(x * (case["method"] == "hgpo"), key=x) for x in played["states"]]
+        seen[-1] = replace(seen[-1], won=played["won"], reward=10.0 * played["won"])
+        turns = [
+            replace(make_turn(valid=t not in played["invalid_turns"]), observation=a, outcome=b)
+            for t, (a, b) in enumerate(pairwise(seen))
+        ]
+        batch.append(make_episode(turns, groups.index(played["group"])))
+    return batch, groups
+
+
+@pytest.mark.cases
+@each([case for case in GRAPHS if case["method"] == "graphgpo"])
+def test_graphgpo_cases(case):
+    (batch, groups), chosen = batch_on_a_graph(case), dict(case["settings"])
+    settings = graphgpo.Settings(divide_by_std=chosen.pop("mode") == "mean_std_norm", **chosen)
+    credits, _ = graphgpo.credit(batch, None, settings, {})
+    edges = graphgpo.state_graph(batch)
+    distance = graphgpo.distances(list(edges.values()))
+    per_turn = {
+        "step_return_before_penalty": lambda t: graphgpo.step_return(
+            *map(distance.get, edges[t]), settings
+        ),
+        "step_advantage": lambda t: credits[t].diagnostics["step"],
+        "episode_advantage": common.group_advantages(batch, settings).get,
+        "advantage": lambda t: credits[t].advantages.item(),
+    }
+    got = {name: [list(map(f, e.turns)) for e in batch] for name, f in per_turn.items()}
+    got["distance"] = {
+        name: {key or "success": d for (group, key), d in distance.items() if group == number}
+        for number, name in enumerate(groups)
+    }
+    assert_matches(got, case["expected"])
+
+
+def test_graphgpo_keeps_groups_apart_and_can_keep_far_turns_from_fading():
+    far = "s0 s1 s2 s3 s4 s5 s6 s7 s8 s9 end"
+    plays = [("a", far, True), ("a", "s0 x", False), ("b", "s0 s9", False), ("b", "s0 x", False)]
+    episodes = [
+        {"group": g, "states": x.split(), "won": w, "invalid_turns": []} for g, x, w in plays
+    ]
+    batch, _ = batch_on_a_graph({"method": "graphgpo", "episodes": episodes})
+    for normalised, step in ((False, 0.005), (True, 0.707)):
+        credits, _ = graphgpo.credit(
+            batch, None, graphgpo.Settings(normalize_distance=normalised), {}
+        )
+        steps = [credits[episode.turns[0]].diagnostics["step"] for episode in batch]
+        assert steps == pytest.approx([step, -step, 0, 0], abs=1e-3)
 
 
 def test_vine_credits_the_turn_that_changed_the_chance_to_win():

@@ -17,8 +17,10 @@ from transformers import AutoModelForCausalLM
 import graphopd
 from agent_opd.runconfig import read_config
 from agent_opd.settings import parse_settings
+from lab import evaluate
 from lab.__main__ import main as lab
 from lab.compare import jobs
+from lab.saved_run import SavedRun
 from lab.scripts import load_script
 from tests.helpers import ROOT, SCRIPTS, distance, files_in, read_log, train
 from tests.test_docs import blocks
@@ -94,10 +96,27 @@ def test_a_stored_run_opens_in_the_lab_and_its_model_in_transformers(name, tmp_p
 def test_a_stored_comparison_trains_nothing_again(tmp_path, monkeypatch):
     folder = shutil.copytree(RELEASED / "comparison", tmp_path / "comparison")
     (run,) = folder.glob("arms/*/seed0")
-    before, asked, table = files_in(run), [], (folder / "comparison.md").read_text()
+    before, asked = files_in(run), []
+    (stored,) = json.loads((folder / "comparison.json").read_text())["arms"]
     flags = ["--env=searchqa", "--preset=laptop", "--tasks-per-update=2", "--updates=1"]
-    monkeypatch.setattr(jobs, "_run", lambda waiting, _: asked.extend(waiting))
-    for _ in range(2):
-        lab(["compare", "grpo.py", "--seeds", "1", *flags, "--out", str(folder)])
+    monkeypatch.setattr(jobs, "launch", lambda waiting, *_: asked.extend(waiting))
+    for arms in (["grpo.py", "--seeds", "1", *flags], [str(folder)]):
+        lab(["compare", *arms, "--out", str(folder)])
+        (row,) = json.loads((folder / "comparison.json").read_text())["arms"]
+        assert {name: row[name] for name in stored} == stored | {"gain": row["gain"]}
     assert not asked and files_in(run) == before
-    assert (folder / "comparison.md").read_text() == table
+
+
+def test_a_stored_model_is_evaluated_as_it_was_trained():
+    settings = evaluate.parse(["--model", str(RELEASED / "comparison/arms/grpo/seed0/model")])
+    assert (settings.env, settings.max_turns) == ("searchqa", 2)
+
+
+def test_a_stored_log_gets_keys_that_join_only_equal_histories():
+    ((batch, _),) = SavedRun(str(RELEASED / "run")).logged_batches().values()
+    reached = {}
+    for episode in batch:
+        for count, turn in enumerate(episode.turns, 1):
+            history = [each.action for each in episode.turns[:count]]
+            assert reached.setdefault(turn.outcome.key, history) == history
+    assert len(reached) > 1

@@ -1,24 +1,25 @@
-"""Train scripts or settings over several seeds, on equal terms, and compare them."""
+"""Compare finished runs. Given scripts, first train those of their runs that are missing."""
 
 import argparse
 import re
-from collections.abc import Sequence
-from dataclasses import asdict
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
 
-from agent_opd import console, outputs, runconfig
-from agent_opd.console import flag
+from agent_opd import console, outputs
+from agent_opd.console import flag, option
 from agent_opd.settings import Settings, parse_settings
 from agent_opd.worlds import InputError, user_path
-from lab.compare import comparison, jobs
-from lab.compare.jobs import Arm, Job
+from lab.compare import arms, comparison, jobs
 from lab.scripts import load_script, script_path, split_command
 
-_HELP = """Train scripts or settings over several seeds, on equal terms, and compare them.
+_HELP = """Compare finished runs. Given scripts, first train those of their runs that are missing.
 
-  python -m lab compare grpo.py my_rule.py "grpo.py --gigpo" --env alfworld --updates 3 --out runs/c
+  python -m lab compare runs/a runs/b runs/many/* --out runs/c
+  python -m lab compare grpo.py my_rule.py "grpo.py --gigpo" --env workshop --out runs/c
 
-Flags that all scripts have, such as --env and --updates, apply to every arm. The same command
-continues a comparison that was stopped."""
+Flags that all scripts have, such as --env and --updates, apply to every arm."""
 
 # A script's own default for one of these gives way to the shared one. An arm's flag still wins.
 _EQUAL_TERMS = (
@@ -27,36 +28,38 @@ _EQUAL_TERMS = (
     *("updates", "tasks_per_update", "group_size", "eval_temperature", "eval_every"),
 )
 _CHOOSE_TASKS = ("env", "data", "goals", "split_by", "eval_split", "eval_tasks")
-_SET_PER_RUN = ("--seed", "--out", "--resume")
-_MARK = "arms"  # the subfolder of runs, by which a comparison's folder is known
 
 
 def compare(argv: Sequence[str]) -> None:
-    options, shared_flags = _parse(argv)
-    shared = parse_settings(Settings, shared_flags)
-    arms = [_arm(text, shared_flags, shared) for text in options.arms]
-    _check(arms)
-    folder = user_path(options.out).resolve()
-    if not (folder / _MARK).is_dir():
-        outputs.require_new(folder)
-    with outputs.failures_named(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    for name, beginning in comparison.BEGINNINGS.items():
-        outputs.require_own(folder / name, beginning)
+    options, flags = _parse(argv)
+    named = (re.fullmatch(r"(?:(.+?):\s+)?(.*)", text, re.DOTALL) for text in options.arms)
+    given = [(found[1] or "", found[2]) for found in named if found]
+    out = user_path(options.out).resolve()
+    if not ((out / "arms").is_dir() or (out / "comparison.json").is_file()):
+        outputs.require_new(out)
+    if any(user_path(text).is_dir() for _, text in given):
+        if flags or options.sweep or options.commands or options.seeds:
+            raise InputError("folders are only read, and take no flag but --out.")
+        comparison.write(arms.read(given), out)
+        return
 
-    console.say("\n".join(_differences(arms, [runconfig.recorded(arm.settings) for arm in arms])))
-    seeds = range(options.seeds)
-    runs = {
-        arm.name: [Job(arm, n, folder / _MARK / _slug(arm.name) / f"seed{n}") for n in seeds]
-        for arm in arms
-    }
-    by_seed = [job for of_seed in zip(*runs.values(), strict=True) for job in of_seed]
-    paths = {name: [job.folder for job in of_arm] for name, of_arm in runs.items()}
-    with outputs.locked(folder):
-        (folder / _MARK).mkdir(exist_ok=True)
-        jobs.finish(by_seed, options.jobs)
-        stored = [runconfig.read_config(of_arm[0])["settings"] for of_arm in paths.values()]
-        comparison.write(paths, _differences(arms, stored), folder)
+    with redirect_stdout(sys.stderr if options.commands else sys.stdout):
+        wanted = _arms(given, flags, options.sweep)
+        planned, waiting = jobs.plan(wanted, options.seeds or 3, out / "arms")
+    if options.commands:
+        print(*(job.shell_line() for job in planned), sep="\n")
+        return
+    with outputs.failures_named(out):
+        (out / "arms").mkdir(parents=True, exist_ok=True)
+    with outputs.locked(out):
+        comparison.require_own(out)
+        for lock in out.glob("arms/*/*/.lock"):  # a scheduler's job may still be at work
+            with outputs.locked(lock.parent):
+                pass
+        console.say(f"{len(waiting)} of {len(planned)} runs to do.")
+        jobs.launch(waiting, wanted[0].settings, options.jobs)
+    done = {a.name: [arms.Finished(x.run.path) for x in planned if x.arm is a] for a in wanted}
+    comparison.write(done, out)
 
 
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -66,77 +69,63 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    arm = 'a script, or "[NAME:] SCRIPT FLAGS" in quotes; the first is the baseline'
+    arm = 'a folder of runs, or a script, as in "NAME: SCRIPT FLAGS"; the first is the baseline'
     parser.add_argument("arms", nargs="+", metavar="ARM", help=arm)
-    parser.add_argument("--out", required=True, help="the folder for the runs, table and plot")
-    parser.add_argument("--seeds", type=int, default=3, help="seeds 0 to this - 1 (default: 3)")
+    parser.add_argument("--out", required=True, help="the folder for the results, and new runs")
+    parser.add_argument("--seeds", type=int, help="seeds 0 to this - 1 (default: 3)")
+    parser.add_argument("--sweep", metavar="NAME=A,B", help="an arm for each value of a setting")
+    parser.add_argument("--commands", action="store_true", help="only print each run's command")
     at_once = "runs at a time (default: one per GPU, or else per core)"
     parser.add_argument("--jobs", type=int, default=0, help=at_once)
     if argv and argv[0].startswith("-") and not {"-h", "--help"} & set(argv):
         raise InputError("name the scripts first, and the flags after them.")
-    options, shared_flags = parser.parse_known_args(argv)
-    if not 1 <= options.seeds <= 100 or options.jobs < 0:
+    options, flags = parser.parse_known_args(argv)
+    if options.seeds not in (None, *range(1, 101)) or options.jobs < 0:
         raise InputError("--seeds must be from 1 to 100, and --jobs not negative.")
-    _refuse_per_run_flags(shared_flags)
-    return options, shared_flags
+    return options, flags
 
 
-def _arm(text: str, shared_flags: list[str], shared: Settings) -> Arm:
-    named = re.fullmatch(r"(.+?):\s+(.+)", text)
-    script, own_flags = split_command(named[2] if named else text)
-    _refuse_per_run_flags(own_flags)
-    path, cls = script_path(script), load_script(script).Settings
-    defaults = asdict(parse_settings(cls, shared_flags + own_flags))
-    own = {word.partition("=")[0].replace("_", "-") for word in own_flags}
-    equalising = [
-        f"{flag(name)}={getattr(shared, name)}"
-        for name in _EQUAL_TERMS
-        if defaults[name] != getattr(shared, name) and flag(name) not in own
-    ]
-    flags = shared_flags + equalising + own_flags
-    name = named[1] if named else " ".join([path.stem, *own_flags])
-    if equalising:
-        console.say(f"For equal terms, {name} gives up its own defaults for {' '.join(equalising)}")
-    typed = re.findall(r"--(?:no-)?([\w-]+)", " ".join(shared_flags + own_flags))
-    return Arm(name, path, flags, parse_settings(cls, flags), {x.replace("-", "_") for x in typed})
-
-
-def _refuse_per_run_flags(flags: list[str]) -> None:
-    for word in flags:
-        if word.partition("=")[0] in _SET_PER_RUN:
-            raise InputError(f"compare sets each run's {word} itself. Leave it out.")
-
-
-def _check(arms: list[Arm]) -> None:
-    slugs = [_slug(arm.name) for arm in arms]
-    for arm, slug in zip(arms, slugs, strict=True):
+def _arms(given: list[tuple[str, str]], shared: list[str], sweep: str | None) -> list[jobs.Arm]:
+    wanted = [arm for name, text in given for arm in _swept(name, text, shared, sweep)]
+    if sweep and len(wanted) == len(given):
+        raise InputError(f"--sweep {sweep} needs a setting of these scripts, as in clip=0.1,0.2.")
+    for arm in wanted:
         arm.settings.require("updates", arm.settings.updates > 0, "above 0")
-        if slugs.count(slug) > 1:
-            raise InputError(
-                f'two arms are called {arm.name}. Name one: "NAME: {arm.script.name}".'
-            )
+        if sum(other.slug == arm.slug for other in wanted) > 1:
+            raise InputError(f'two arms are called {arm.name}. Name one, as in "NAME: grpo.py".')
         for name in _CHOOSE_TASKS:
-            if getattr(arm.settings, name) != getattr(arms[0].settings, name):
+            if getattr(arm.settings, name) != getattr(wanted[0].settings, name):
                 raise InputError(f"the arms must play the same tasks, but differ in {flag(name)}.")
+    return wanted
 
 
-def _differences(arms: list[Arm], settings: list[dict]) -> list[str]:
-    """Every setting in which the arms differ, including those that only some of them have."""
-    values = [own | dict.fromkeys(["out", "resume", "device"]) for own in settings]
-    if all(own == values[0] for own in values):
-        return ["The arms have equal settings."]
-    lines = ["The arms have equal settings, except:"]
-    shared = asdict(Settings())
-    for arm, own in zip(arms, values, strict=True):
-        differing = [
-            f"{name}={value}"
-            for name, value in own.items()
-            if any(other.get(name, ...) != value for other in values)
-            and (name not in shared or arm is arms[0] or value != values[0][name])
-        ]
-        lines.append(f"  {arm.name} ({arm.script.name}): {', '.join(differing) or 'nothing'}")
-    return lines
+def _swept(name: str, text: str, shared: list[str], sweep: str | None) -> Iterator[jobs.Arm]:
+    """An arm for each value, if the script has that setting and the arm has not fixed it."""
+    script, own = split_command(text)
+    path, cls = script_path(script), load_script(script).Settings
+    name = name or " ".join([path.stem, *own])
+    setting, _, values = (sweep or "").partition("=")
+    setting = setting.replace("-", "_")
+    if not (values and hasattr(cls, setting)) or setting in _settings_in(own):
+        yield _arm(name, path, cls, shared, own)
+        return
+    for value in map(str.strip, values.split(",")):
+        word = option(setting, {"true": True, "false": False}.get(value.lower(), value))
+        yield _arm(f"{name} {setting}={value}", path, cls, shared, [*own, word])
 
 
-def _slug(name: str) -> str:
-    return re.sub(r"[^\w.+]+", "-", name.lower()).strip("-.")[:100] or "arm"
+def _arm(name: str, path: Path, cls: type[Settings], shared: list[str], own: list[str]) -> jobs.Arm:
+    typed = _settings_in(shared + own)
+    for setting in sorted(typed & {"seed", "out", "resume", "requeue"}):
+        raise InputError(f"compare sets each run's {flag(setting)} itself. Leave it out.")
+    usual, its = vars(parse_settings(Settings, shared)), vars(parse_settings(cls, shared + own))
+    unequal = [x for x in _EQUAL_TERMS if its[x] != usual[x] and x not in _settings_in(own)]
+    if equalising := [option(x, usual[x]) for x in unequal]:
+        console.say(f"For equal terms, {name} gives up its own defaults for {' '.join(equalising)}")
+    flags = shared + equalising + own
+    return jobs.Arm(name, path, flags, parse_settings(cls, flags), typed)
+
+
+def _settings_in(flags: list[str]) -> set[str]:
+    found = (re.match(r"--(?:no-)?([\w-]+)", word) for word in flags)
+    return {each[1].replace("-", "_") for each in found if each}

@@ -1,96 +1,85 @@
-"""From finished runs to a table, a plot and comparison.json."""
+"""From arms of finished runs to tables, a figure, and the numbers behind them."""
 
+import csv
 import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
-from matplotlib.figure import Figure
 
 from agent_opd import console, outputs
-from agent_opd.runconfig import read_config
-from agent_opd.runfolder import RunFolder
-from agent_opd.worlds import InputError
-from lab.intervals import Estimate, over_seeds_and_tasks, success_over_tasks
+from lab.compare import figure
+from lab.compare.arms import Arms, differences, require_comparable
+from lab.compare.figure import Row
+from lab.intervals import Estimate, paired, success_over_seeds
 
-Row = dict[str, Any]
 _CEILING = 0.95
-BEGINNINGS = {"comparison.md": b"Success in %", "comparison.json": rb'\{\s+"arms"'}
-BEGINNINGS["comparison.png"] = b".PNG.*Matplotlib"
+_BEGINNINGS = {"comparison.md": b"Success in %", "comparison.json": rb'\{\s+"arms"'}
+_BEGINNINGS |= {"comparison.png": b".PNG.*Matplotlib", "comparison.pdf": b"%PDF-1.4\n%\xac\xdc "}
+_BEGINNINGS |= {"results.csv": b"arm,run,seed,update,"}
 
 
-def write(runs: dict[str, list[Path]], differences: list[str], folder: Path) -> None:
-    """`runs` has each arm's folders by seed, the baseline first."""
-    evaluations = {
-        name: [RunFolder(path).read("evaluations.jsonl") for path in paths]
-        for name, paths in runs.items()
-    }
-    rows = summarise(evaluations)
-    last, seeds = evaluations[rows[0]["name"]][0][-1], len(rows[0]["by_seed"])
+def require_own(folder: Path) -> None:
+    for name, beginning in _BEGINNINGS.items():
+        outputs.require_own(folder / name, beginning)
+
+
+def write(arms: Arms, folder: Path) -> None:
+    require_comparable(arms)
+    rows = summarise({name: [run.evaluations for run in runs] for name, runs in arms.items()})
+    for row, runs in zip(rows, arms.values(), strict=True):
+        row |= {"terms": runs[0].terms, "seeds": [run.seed for run in runs]}
+    last, seeds = arms[rows[0]["name"]][0].evaluations[-1], len(rows[0]["seeds"])
     heading = (
         f"Success in % on {len(last['tasks'])} {last['split']} tasks at temperature "
-        f"{last['temperature']}, with {seeds} seed{'s' * (seeds > 1)}"
+        f"{last['temperature']}, with {seeds} seed{'s' * (seeds > 1)}:"
     )
-    text = "\n".join([f"{heading}:", "", *_table(rows), "", *_gains(rows), "", *_notes(rows, runs)])
-    style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    with outputs.all_at_once(folder, "comparison") as stage, rc_context(style):
-        page = "\n".join([text, "", "```", *differences, "```", ""])
-        (stage / "comparison.md").write_text(page, "utf-8", errors="replace")
+    parts = [[heading], *_tables(rows), _notes(rows, arms), ["```", *differences(arms), "```"]]
+    text = "\n\n".join(map("\n".join, parts))
+    with outputs.failures_named(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    require_own(folder)
+    with outputs.locked(folder), outputs.all_at_once(folder, "comparison") as stage:
+        (stage / "comparison.md").write_text(f"{text}\n", "utf-8", errors="replace")
         (stage / "comparison.json").write_text(json.dumps({"arms": rows}, indent=1) + "\n", "utf-8")
-        _plot(rows, heading).savefig(stage / "comparison.png", dpi=110)
-    console.say(f"\n{text}\nThe table and the plot are in {folder}")
+        _write_csv(arms, stage / "results.csv")
+        figure.save(rows, stage / "comparison.pdf", stage / "comparison.png")
+    console.say(f"\n{text}\nThe tables, results.csv and the figure are in {folder}")
 
 
 def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
     """`evaluations[arm][seed]` is a run's evaluations.jsonl."""
-    everything = [each for runs in evaluations.values() for run in runs for each in run]
-    if len({tuple(task["id"] for task in each["tasks"]) for each in everything}) > 1:
-        raise InputError("the evaluation tasks have changed between runs. Choose another --out.")
     evaluated = [{each["update"] for each in run} for runs in evaluations.values() for run in runs]
-    rows, baseline, shared = [], None, set.intersection(*evaluated)
-    types = np.array([task.get("type", "") for task in everything[0]["tasks"]])
+    rows, shared = list[Row](), set.intersection(*evaluated)
     for name, runs in evaluations.items():
         # Each arm ends where it ends, but all get the same earlier chances to be their best.
         updates = sorted(shared | {runs[0][-1]["update"]})
-        won = np.array(  # [seeds, evaluations, tasks]
-            [
-                [[t["won"] for t in e["tasks"]] for e in run if e["update"] in updates]
-                for run in runs
-            ],
-            dtype=np.float64,
-        )
-        curves, gains = won.mean(axis=2), won[:, -1] - won[:, 0]
+        kept = ([each["tasks"] for each in run if each["update"] in updates] for run in runs)
+        won = np.array([[[t["won"] for t in tasks] for tasks in run] for run in kept], dtype=float)
+        types = np.array([task.get("type", "") for task in runs[0][0]["tasks"]])
+        curves, last = won.mean(axis=2), won[:, -1]  # of [seeds, evaluations, tasks]
+        # The area under the curve, by trapezoids, over the run's length: its mean success.
+        area = np.average(won[:, 1:] + won[:, :-1], axis=1, weights=np.diff(updates)) / 2
+        gains = last - won[:, 0]
         row = {
             "name": name,
-            "last": _success(won[:, -1])._asdict(),
+            "last": success_over_seeds(last)._asdict(),
+            "area": success_over_seeds(area)._asdict(),
             "by_seed": curves[:, -1].tolist(),
-            "gain": _paired(gains)._asdict(),
+            "gain": paired(gains)._asdict(),
             "gain_by_type": {x: gains[:, types == x].mean() for x in np.unique(types).tolist()},
             "best": curves.max(axis=1).mean(),
             "updates": updates,
             "curves": curves.tolist(),
         }
-        if baseline is None:
-            baseline = won[:, -1]
+        if not rows:
+            last_of_baseline, area_of_baseline = last, area
         else:
-            difference = _paired(won[:, -1] - baseline)
+            difference = paired(last - last_of_baseline)
             row |= {"difference": difference._asdict(), "verdict": _verdict(difference, len(runs))}
+            row["area_difference"] = paired(area - area_of_baseline)._asdict()
         rows.append(row)
     return rows
-
-
-def _success(won: np.ndarray) -> Estimate:
-    """At least as wide as Wilson's interval, which does not vanish at 0% and 100%."""
-    mean, low, high = over_seeds_and_tasks(won)
-    wilson = success_over_tasks(won)
-    return Estimate(mean, max(min(low, wilson.low), 0), min(max(high, wilson.high), 1))
-
-
-def _paired(differences: np.ndarray) -> Estimate:
-    """Each is between two plays with the same seed and the same task."""
-    mean, low, high = over_seeds_and_tasks(differences)
-    return Estimate(mean, max(low, -1), min(high, 1))
 
 
 def _verdict(difference: Estimate, seeds: int) -> str:
@@ -101,29 +90,26 @@ def _verdict(difference: Estimate, seeds: int) -> str:
     return "above the baseline" if difference.mean > 0 else "below the baseline"
 
 
-def _percent(estimate: dict[str, float], sign: str = "") -> str:
-    mean, low, high = (f"{100 * x:{sign}.1f}" for x in estimate.values())
-    return f"{mean} ({low} to {high})"
+def _tables(rows: list[Row]) -> list[list[str]]:
+    """The second is there because a mean can rise while a type of task falls."""
 
+    def percent(row: Row, name: str, sign: str = "") -> str:
+        numbers = [f"{100 * x:{sign}.1f}" for x in row.get(name, {}).values()]
+        return "{} ({} to {})".format(*numbers) if numbers else ""
 
-def _table(rows: list[Row]) -> list[str]:
-    cells = [["Arm", "Start", "Last checkpoint", "Less the baseline", "Verdict", "Best"]]
-    for row in rows:
-        start = np.mean([curve[0] for curve in row["curves"]])
-        difference = _percent(row["difference"], "+") if "difference" in row else ""
-        cells.append([row["name"], f"{100 * start:.1f}", _percent(row["last"])])
-        cells[-1] += [difference, row.get("verdict", "baseline"), f"{100 * row['best']:.1f}"]
-    return _markdown(cells)
-
-
-def _gains(rows: list[Row]) -> list[str]:
-    """A mean can rise while a type of task falls."""
     types = list(rows[0]["gain_by_type"]) if len(rows[0]["gain_by_type"]) > 1 else []
-    cells = [["Arm", "Gain over the start", *types]]
+    first = [
+        ["Arm", "Last checkpoint", "Less the baseline", "Verdict", "Area", "Less the baseline"]
+    ]
+    second = [["Arm", "Start", "Best", "Gain over the start", *types]]
     for row in rows:
+        first.append([row["name"], percent(row, "last"), percent(row, "difference", "+")])
+        first[-1] += [row.get("verdict", "baseline"), percent(row, "area")]
+        first[-1] += [percent(row, "area_difference", "+")]
+        start, best = (f"{100 * x:.1f}" for x in (np.mean(row["curves"], axis=0)[0], row["best"]))
         by_type = (f"{100 * row['gain_by_type'][name]:+.1f}" for name in types)
-        cells.append([row["name"], _percent(row["gain"], "+"), *by_type])
-    return _markdown(cells)
+        second.append([row["name"], start, best, percent(row, "gain", "+"), *by_type])
+    return [_markdown(first), _markdown(second)]
 
 
 def _markdown(cells: list[list[str]]) -> list[str]:
@@ -133,48 +119,40 @@ def _markdown(cells: list[list[str]]) -> list[str]:
     return [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells]
 
 
-def _notes(rows: list[Row], runs: dict[str, list[Path]]) -> list[str]:
-    varying = "seeds and tasks" if len(rows[0]["by_seed"]) > 1 else "tasks alone; add --seeds"
+def _notes(rows: list[Row], arms: Arms) -> list[str]:
+    varying = "seeds and tasks" if len(rows[0]["by_seed"]) > 1 else "tasks alone; add seeds"
     notes = [
         f"Intervals are 95%, over {varying}. Differences are paired by seed and task.",
+        "Area is that under the curve: the mean success over the whole run.",
         "Best takes each run's highest evaluation. It is picked on these tasks, so it flatters.",
     ]
-    if len(rows) > 2:
-        notes.append(
-            "Each interval stands alone: of many equal arms, one in 20 will seem to differ."
-        )
+    if rows[2:]:
+        notes.append("Of many equal arms, one in 20 will seem to differ from the baseline.")
     if rows[0]["last"]["mean"] > _CEILING:
-        notes.append(
-            "The baseline is near the ceiling, where little can show. Try fewer --updates."
-        )
-    configs = [read_config(str(path)) for paths in runs.values() for path in paths]
-    fingerprints = {"data": "tasks", "versions": "libraries"}
+        notes.append("The baseline is near the ceiling, where little shows. Try fewer --updates.")
+    configs = [run.config for runs in arms.values() for run in runs]
+    compared = {"versions": "libraries"}
     if not any(config["settings"]["lora_rank"] for config in configs):  # adapters start by seed
-        fingerprints["start"] = "starting weights"
-    for key, what in fingerprints.items():
-        if any(config.get(key) != configs[0].get(key) for config in configs):
+        compared["start"] = "starting weights"
+    for key, what in compared.items():
+        if any(config[key] != configs[0][key] for config in configs):
             notes.append(f"Warning: the runs also differ in their {what}.")
     return notes
 
 
-def _plot(rows: list[Row], heading: str) -> Figure:
-    figure = Figure(figsize=(10, max(3.6, 1.2 + 0.3 * len(rows))), layout="constrained")
-    figure.suptitle(heading)
-    over_time, against = figure.subplots(1, 2)
-    for number, row in enumerate(rows):
-        colour, curves = f"C{number - 1}" if number else "black", 100 * np.array(row["curves"])
-        style: dict[str, Any] = {"color": colour, "markersize": 4, "label": row["name"][:45]}
-        over_time.plot(row["updates"], curves.mean(axis=0), "o-", **style)
-        over_time.fill_between(
-            row["updates"], curves.min(0), curves.max(0), color=colour, alpha=0.07
-        )
-        mean, low, high = (100 * x for x in row["difference"].values()) if number else (0, 0, 0)
-        against.errorbar(mean, number, xerr=[[mean - low], [high - mean]], fmt="o", color=colour)
-    over_time.set(xlabel="update", ylabel="success, %: the seeds' mean and range")
-    over_time.xaxis.get_major_locator().set_params(integer=True)
-    over_time.legend(frameon=False, fontsize=8)
-    against.axvline(0, color="grey", linewidth=0.8)
-    against.set_yticks(range(len(rows)), [row["name"][:45] for row in rows])
-    against.set(xlabel="points above the baseline at the end, with 95% interval")
-    against.set_ylim(len(rows) - 0.5, -0.5)
-    return figure
+def _write_csv(arms: Arms, file: Path) -> None:
+    """In long form: a row for each evaluation of each run."""
+    rows: list[dict[str, Any]] = [
+        {"arm": name, "run": str(run.path), "seed": run.seed, "update": each["update"]}
+        | {"success": np.mean([task["won"] for task in each["tasks"]]), "tasks": len(each["tasks"])}
+        | {f"setting.{term}": value for term, value in run.terms.items()}
+        for name, runs in arms.items()
+        for run in runs
+        for each in run.evaluations
+    ]
+    with file.open("w", encoding="utf-8", errors="replace", newline="") as opened:
+        writer = csv.DictWriter(opened, list({column: 0 for row in rows for column in row}))
+        writer.writeheader()
+        for row in rows:  # a spreadsheet would run a text that begins like a formula
+            risky = (k for k, x in row.items() if isinstance(x, str) and x[:1] in {*"=+-@\t\r"})
+            writer.writerow(row | {column: f"'{row[column]}" for column in risky})

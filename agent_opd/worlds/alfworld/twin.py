@@ -12,6 +12,7 @@ TREATMENTS = {
     "heat": ("heatable", "microwavetype", "ishot", "iscool"),
     "cool": ("coolable", "fridgetype", "iscool", "ishot"),
 }
+_CHANGING = ("opened", "isclean", "ishot", "iscool", "issliced", "istoggled")
 
 
 class Twin:
@@ -35,6 +36,7 @@ class Twin:
             self._lying_at[location].add(thing)
         self._taken_from: dict[str, set[str]] = defaultdict(set)  # by receptacle
 
+        self._first_facts = self._facts()
         welcome = "-= Welcome to TextWorld, ALFRED! =-"
         view = self._look(opening=True)
         self._show(f"{welcome}\n\n{view}\n\nYour task is to: {game.sentence}")
@@ -45,6 +47,17 @@ class Twin:
 
     def close(self) -> None:
         """Nothing to give back; the official engine frees a seat here."""
+
+    def key(self) -> str:
+        """The state, as the agent's place and hand, and each fact that differs from the start."""
+        facts, first = self._facts(), self._first_facts
+        changes = [*sorted(facts - first), *(f"not {fact}" for fact in sorted(first - facts))]
+        return "; ".join([f"at {self.location}", f"holding {self.held or 'nothing'}", *changes])
+
+    def _facts(self) -> set[str]:
+        facts = {f"{flag} {thing}" for flag in _CHANGING for thing in self.flags[flag]}
+        places = self.contents | self._lying_at
+        return facts | {f"{thing} in {place}" for place, some in places.items() for thing in some}
 
     def here(self) -> list[str]:
         return [name for name, place in self.place_of.items() if place == self.location]

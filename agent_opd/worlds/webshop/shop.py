@@ -151,6 +151,13 @@ class Visit:
             parts += ["< Prev", *body[self.page]]
         return [part.strip() for part in parts]
 
+    def key(self) -> str:
+        """All that later actions depend on. Queries with the same hits lead to one state."""
+        hits = [] if self.page == "start" else [self._number, *(hit.asin for hit in self._hits)]
+        return repr(
+            [self.page, self.product and self.product.asin, sorted(self.chosen.items()), hits]
+        )
+
     def state(self) -> dict:
         """What SMRC-SD's matcher reads, under the names that its authors use."""
         kinds = {"start": "search_home", "results": "search_results", "item": "item_page"}
