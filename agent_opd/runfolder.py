@@ -1,4 +1,4 @@
-"""The files of a run. docs/runs.md describes their format."""
+"""The files of a run. docs/running.md describes their format."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Any Gymnasium or GEM text environment, unchanged, as an Env. See docs/gym.md.
+"""Any Gymnasium or GEM text environment, unchanged, as an Env. See docs/your-environment.md.
 
 python -m recipes.gym gem:game:GuessTheNumber-v0-easy
 python grpo.py --env recipes/gym.py:Gym --data "FrozenLake-v1(is_slippery=False)" --model MODEL
@@ -45,7 +45,7 @@ class Gym(Env):
             make = importlib.import_module("gem" if self._is_gem else "gymnasium").make
             game = make(self._id, **options)
         except Exception as error:  # a missing package, an unknown id or a wrong keyword
-            raise InputError(f"cannot make {self.data}: {error!r}. See docs/gym.md.") from error
+            raise InputError(f"cannot make {self.data}: {error!r}. See docs/your-environment.md.") from error
         if self._is_gem or game.render_mode or "ansi" not in game.metadata.get("render_modes", ()):
             return game
         game.close()  # only a game that was made tells reliably how it can render

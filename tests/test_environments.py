@@ -22,13 +22,12 @@ from envs import BUILT_IN, Observation, Reference
 from lab.warmstart.command import warmstart
 from tests.helpers import ROOT, SCRIPTS, distance, make_turn, play, read_log, small, train
 
-PAGE = (ROOT / "docs" / "your-environment.md").read_text(encoding="utf-8")
-TEA = re.search("```python\n(.*?)```", PAGE, re.DOTALL)[1]
+TEA = (ROOT / "tests" / "released" / "tea.py").read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
 def tea(tmp_path_factory):
-    """The documented example, with a briefly warmed model."""
+    """An earlier release's example, with a briefly warmed model."""
     folder = tmp_path_factory.mktemp("tea")
     (folder / "tea.py").write_text("\ufeff" + TEA, encoding="utf-8", newline="\r\n")
     chosen = {"env": f"{folder / 'tea.py'}:Tea", "model": str(folder / "model")}

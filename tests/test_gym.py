@@ -139,7 +139,7 @@ def test_malformed_data_is_refused(data):
 
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gem", None)
-    with pytest.raises(InputError, match=r"ModuleNotFoundError.*gem.*docs/gym\.md"):
+    with pytest.raises(InputError, match=r"ModuleNotFoundError.*gem.*docs/your-environment\.md"):
         play(Gym("gem:game:Sudoku-v0-easy"), [])
 
 
@@ -193,8 +193,8 @@ def test_a_gymnasium_game_of_text_gets_the_action_as_written(gymnasium, monkeypa
 
 
 def test_the_docs_class_names_its_actions_and_varies_its_map(gymnasium):
-    page, names = (ROOT / "docs" / "gym.md").read_text(encoding="utf-8"), {}
-    exec(page.split("```python\n")[1].split("```")[0], names)
+    page, names = (ROOT / "docs" / "your-environment.md").read_text(encoding="utf-8"), {}
+    exec(page.split("```python\n")[-1].split("```")[0], names)
     env = names["Lakes"]()
     assert "(Down)" in play(env, ["down"])[1].text
     assert len({play(env, [], task)[0].text for task in range(3)}) == 3

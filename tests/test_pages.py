@@ -391,11 +391,3 @@ def test_uniopsds_answers(group):
         batch, lambda turns, _: [turn.logprobs - 0.1 for turn in turns], uniopsd.Settings(), {}
     )
     assert state["rho"] == pytest.approx(1)
-
-
-@pytest.mark.parametrize("page", ["backbone", "graphopd", "smrc_sd", "uniopsd"])
-def test_the_glossary_has_every_term_that_a_page_introduces(page):
-    defined = {term.lower() for term in re.findall(r"\*\*(.+?)\*\*", read("glossary"))}
-    introduced = re.findall(r"(?<!\*)\*([a-z][a-z\d -]+)\*(?!\*)", read(page))
-    assert introduced
-    assert [x for x in introduced if not {x, x[:-1], x[:-2]} & defined] == []

@@ -42,10 +42,8 @@ def judged(monkeypatch):
 
 
 @pytest.fixture
-def tea(tmp_path):
-    page = (ROOT / "docs" / "your-environment.md").read_text(encoding="utf-8")
-    (tmp_path / "tea.py").write_text(re.findall("```python\n(.*?)```", page, re.DOTALL)[0])
-    return f"{tmp_path / 'tea.py'}:Tea"
+def tea():
+    return f"{ROOT / 'tests' / 'released' / 'tea.py'}:Tea"
 
 
 def column(printed, title, name):

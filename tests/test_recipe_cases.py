@@ -1,5 +1,6 @@
 """The papers' other baselines and plain distillation, against worked cases."""
 
+import os
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -11,8 +12,10 @@ import common
 import sdar
 from common import Scores
 from envs import Observation
+from lab.scripts import load_script
 from recipes import graphgpo, opd, rlsd, skill_sd, vine
 from tests.helpers import (
+    ROOT,
     assert_matches,
     batch_from_rows,
     each,
@@ -137,6 +140,21 @@ def test_graphgpo_cases(case):
         name: {key or "success": d for (group, key), d in distance.items() if group == number}
         for number, name in enumerate(groups)
     }
+    assert_matches(got, case["expected"])
+
+
+@pytest.mark.cases
+@each([case for case in GRAPHS if case["method"] == "hgpo"])
+def test_hgpo_cases(case):
+    """Of a reader's own script, if $HGPO names one."""
+    script = load_script(os.environ.get("HGPO", str(ROOT / "tests" / "hgpo.py")))
+    (batch, _), chosen = batch_on_a_graph(case), dict(case["settings"])
+    chosen["history"] = chosen.pop("history_length")
+    settings = script.Settings(divide_by_std=chosen.pop("mode") == "mean_std_norm", **chosen)
+    credits, _ = script.credit(batch, None, settings, {})
+    returns = iter(common.turn_returns(batch, settings.gamma, settings.invalid_penalty))
+    got = {"advantage": [[credits[t].advantages.item() for t in e.turns] for e in batch]}
+    got["step_return_after_penalty"] = [[next(returns) for _ in e.turns] for e in batch]
     assert_matches(got, case["expected"])
 
 

@@ -37,7 +37,7 @@ class Limits:
         if not (self.sandbox or confinement.is_available()):
             raise InputError(
                 "this system cannot confine the model's code, which takes Linux with Landlock. "
-                "Give --sandbox a command that does (see docs/python.md), or use --sandbox none "
+                "Give --sandbox a command that does (see docs/environments.md), or use --sandbox none "
                 "to let that code reach your files and network."
             )
         modules = [worker] if self.sandbox else [confinement, worker]

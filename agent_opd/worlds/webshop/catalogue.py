@@ -41,7 +41,7 @@ def find_file(folder: Path, *names: str) -> Path:
     present = {table.path.name.lower(): table.path for table in nearest_last}
     if found := [present[name] for name in names if name in present]:
         return found[0]
-    raise InputError(f"--data: {folder} has no {names[0]}. See docs/webshop.md for the files.")
+    raise InputError(f"--data: {folder} has no {names[0]}. See docs/environments.md for the files.")
 
 
 def read_by_asin(path: Path) -> dict[str, Row]:
