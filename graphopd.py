@@ -18,6 +18,7 @@ what those sources say. The rest is our reconstruction, and may differ from what
 4. A snapshot equals the student until an optimiser step is taken, so an update takes several.
 5. The divergence takes one more pass without gradient, so that an episode may span micro-batches.
 6. The definitions of the ablations, the privileged teacher, and the fading weight.
+7. In the workshop, the laptop preset has ten times the paper's distill_coef.
 Those that all scripts share, as in batching and prompts, are listed in grpo.py. You need neither
 that file nor the shared settings to follow this one; --help shows their values.
 """
@@ -66,6 +67,8 @@ class Settings(SharedSettings):
         "topk_graph", "hard", "gepo_style",
     ] = "none"  # fmt: skip
     mask_turns: int = 5  # turns per episode under topk_kl, topk_graph and random_k
+
+    LAPTOP_BY_ENV = {"workshop": {"distill_coef": 0.5}}  # ours, chosen on validation
 
     def __post_init__(self) -> None:
         super().__post_init__()

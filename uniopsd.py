@@ -21,7 +21,8 @@ Departures from that code:
 6. --context other_task is our control: agreement alone does not prove a useful teacher.
    It teaches the same turns, unless no other task of the batch has a win.
 7. Their additive forms, sign test and skill teacher, all off in the released runs, are left out.
-8. The laptop preset has its own decay_updates, beta and kappa, and freezes the workshop's teacher.
+8. The laptop preset has its own decay_updates, beta and kappa. In the workshop it also has a
+   smaller u, and a frozen teacher.
 Those that all scripts share, as in batching and prompts, are listed in grpo.py. You need neither
 that file nor the shared settings to follow this one; --help shows their values.
 
@@ -71,7 +72,7 @@ class Settings(SharedSettings):
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {"searchqa": {"similarity": 0.9}}
     # The run is a tenth as long, and its batches so small that κ would keep fusion mostly off.
     LAPTOP: ClassVar[dict[str, Any]] = {"decay_updates": 10, "beta": 0.7, "kappa": 0.0}
-    LAPTOP_BY_ENV = {"workshop": {"teacher_rate": 0.0}}
+    LAPTOP_BY_ENV = {"workshop": {"teacher_rate": 0.0, "u": 0.1}}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -45,7 +45,9 @@ class Gym(Env):
             make = importlib.import_module("gem" if self._is_gem else "gymnasium").make
             game = make(self._id, **options)
         except Exception as error:  # a missing package, an unknown id or a wrong keyword
-            raise InputError(f"cannot make {self.data}: {error!r}. See docs/your-environment.md.") from error
+            raise InputError(
+                f"cannot make {self.data}: {error!r}. See docs/your-environment.md."
+            ) from error
         if self._is_gem or game.render_mode or "ansi" not in game.metadata.get("render_modes", ()):
             return game
         game.close()  # only a game that was made tells reliably how it can render

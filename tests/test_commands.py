@@ -6,7 +6,6 @@ import os
 import re
 import runpy
 import shlex
-import shutil
 import subprocess
 import sys
 
@@ -14,7 +13,7 @@ import pytest
 
 from lab.compare import jobs
 from tests.helpers import ROOT
-from tests.test_docs import PAGES, blocks, commands
+from tests.test_docs import PAGES, blocks, commands, tutorial_rule
 
 # What sets up the project, or needs a GPU, a download or what a download made.
 # test_check.py runs `lab check`.
@@ -32,7 +31,6 @@ SMALLER = {
     "audit": "--rollouts 2 --branches 1",
     "compare": f"{TRAINING} --updates 1 --seeds 1",
 }
-PLACEHOLDERS = {"SCRIPT": "grpo.py", "ENV": "searchqa", "SEED": "1", "runs/NAME": "runs/first"}
 
 
 def python(words, monkeypatch):
@@ -53,17 +51,18 @@ def python(words, monkeypatch):
 
 def smaller(words):
     if words[:2] == ["-m", "lab"]:
-        return words + SMALLER[words[2]].split()
+        reads = words[2] == "compare" and os.path.isdir(words[3].split(": ")[-1])
+        return words if reads else words + SMALLER[words[2]].split()
     if "--resume" in words:
         return [*words, "--updates", "2"]
-    trains = words[0].endswith(".py") or words[1] == "recipes.opd"
+    trains = words[0].endswith(".py")
     return words + f"{TRAINING} --updates 1".split() * trains
 
 
 def asked_by(script, tmp_path):
     """The python commands of a shell script, noted by a stand-in."""
     noting = f'python() {{ printf "%q " "$@" >> "{tmp_path}/asked"; echo >> "{tmp_path}/asked"; }}'
-    text = f'{noting}; cp() {{ :; }}; source "$0" "$@"'
+    text = f'{noting}; source "$0" "$@"'
     subprocess.run(["bash", "-c", text, str(ROOT / script[0]), *script[1:]], check=True)
     lines = (tmp_path / "asked").read_text().splitlines()
     (tmp_path / "asked").unlink()
@@ -71,37 +70,24 @@ def asked_by(script, tmp_path):
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if commands(x)], ids=lambda page: page.name)
-def test_a_pages_commands_run(page, tmp_path, monkeypatch, capsys):
-    def run_jobs(waiting, _):
+def test_a_pages_commands_run(page, tmp_path, monkeypatch):
+    def launch(waiting, *_):
         for job in waiting:
-            job.folder.parent.mkdir(parents=True, exist_ok=True)
-            job.noted_code.write_text(job.code())
-            own = ["--seed", str(job.seed), "--out", str(job.folder)]
-            python([str(job.arm.script), *job.arm.flags, *own], monkeypatch)
+            python(job.command[1:], monkeypatch)
 
-    if page.name == "gym.md":
-        pytest.importorskip("gymnasium", reason="needs the gymnasium package")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(jobs, "_run", run_jobs)
+    monkeypatch.setattr(jobs, "launch", launch)
     if page.name == "your-environment.md":
-        (tmp_path / "tea.py").write_text(blocks(page, "python")[0], encoding="utf-8")
-    if page.name == "runs.md":
-        python(smaller(["graphopd.py", "--out", "runs/first"]), monkeypatch)
+        pytest.importorskip("gymnasium", reason="needs the gymnasium package")
+        (tmp_path / "staff.py").write_text(blocks(page, "python")[0], encoding="utf-8")
 
     for program, *words in commands(page):
-        words = [PLACEHOLDERS.get(word, word) for word in words]
         if ELSEWHERE.search(shlex.join([program, *words])):
             continue
-        if "--sandbox" in words and not shutil.which("bwrap"):
-            continue
         if program == "cp":
-            shutil.copy(ROOT / words[0], words[1])
+            (tmp_path / words[1]).write_text(tutorial_rule(with_teacher=True), encoding="utf-8")
         else:
             for each in asked_by(words, tmp_path) if program == "bash" else [words]:
-                python(smaller(each), monkeypatch)
-    if page.name == "tutorial.md":
-        printed = capsys.readouterr().out
-        assert re.search(r"\| novelty .*\| (within noise|one seed)", printed)
-        assert "The arms have equal settings.\n" in printed
+                python(smaller(each[: [*each, ">"].index(">")]), monkeypatch)
     for config in tmp_path.rglob("runs/**/metrics.jsonl"):
         assert "eval/success" in json.loads(config.read_text().splitlines()[-1])

@@ -10,15 +10,21 @@ from dataclasses import fields
 
 import pytest
 
+import common
+import envs
 import graphopd
 import grpo
-from agent_opd.settings import flag, parse_settings
+import sdar
+from agent_opd import experiment, footprints, matchers
+from agent_opd.env_loading import make_env
+from agent_opd.settings import Settings, flag, parse_settings
 from lab import evaluate, play, teacher
 from lab.__main__ import main as lab
 from lab.check import command as check
 from lab.scripts import load_script
-from recipes import dapo, opd, rlsd, skill_sd, vine
+from recipes import dapo, graphgpo, opd, rlsd, skill_sd, vine
 from tests.helpers import ROOT, SCRIPTS, distance, make_episode, make_turn, read_log, train
+from tests.helpers import play as play_out
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = [path for path in ROOT.glob("*.py") if not path.stem.startswith("test_")]
@@ -66,7 +72,7 @@ def test_flags_exist(page):
         play.Play,
         *(x.Settings for x in SCRIPTS),
     ]
-    classes += [x.Settings for x in (dapo, opd, rlsd, skill_sd, vine)]
+    classes += [x.Settings for x in (dapo, graphgpo, opd, rlsd, skill_sd, vine)]
     names = {field.name for cls in classes for field in fields(cls)}
     for path in TOOLS:  # tyro makes flags of a command's parameters
         for node in ast.parse(read(path)).body:
@@ -79,7 +85,9 @@ def test_flags_exist(page):
     known = {*map(flag, names), *(flag(f"no_{name}") for name in names), "--help"}
     known |= set(re.findall(r'add_argument\("(--\S+)"', read(ROOT / "lab/compare/command.py")))
     ours = re.sub(
-        r"(bwrap|--tmpfs) .*|accelerate launch( --\S+( \d)?)*|pip install .*", "", read(page)
+        r"(bwrap|--tmpfs) .*|accelerate launch( --\S+( \d)?)*|pip install .*|#SBATCH .*",
+        "",
+        read(page),
     )
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", ours)) <= known
 
@@ -102,7 +110,7 @@ def test_functions_and_files_exist(page):
     )
     for module, name in re.findall(r"`(\w+)\.(\w+)`", text):
         if name == "py":
-            assert module in modules | {"env", "script", "tea", "novelty", "test_methods"}
+            assert module in modules | {"env", "script", "staff", "pardon", "hgpo", "test_methods"}
         elif module in modules and not name.startswith("json"):
             assert hasattr(imported(module), name), name
     if page.stem in modules and "## The equations" in text:
@@ -113,6 +121,7 @@ def test_functions_and_files_exist(page):
             r"\w+",
             "".join(
                 [*map(read, SOURCES + SUPPORT + RECIPES + TOOLS + WORLDS), *blocks(page, "python")]
+                + [read(ROOT / "tests" / "hgpo.py")]
             ),
         )
     )
@@ -124,50 +133,62 @@ def test_the_methods_pages_share_one_outline():
     assert len({tuple(re.findall("^## .*", read(page), re.MULTILINE)) for page in pages}) == 1
 
 
-def test_the_tutorials_first_rule_is_logged_shown_and_audited(tmp_path):
-    page = ROOT / "docs" / "tutorial.md"
-    text = read(ROOT / "grpo.py").replace(inspect.getsource(grpo.credit), blocks(page, "python")[0])
-    (tmp_path / "novelty.py").write_text(text, encoding="utf-8")
-    train(
-        load_script(str(tmp_path / "novelty.py")),
-        run := tmp_path / "run",
-        max_turns=15,
-        max_new_tokens=16,
-    )
-    assert 0 < read_log(run)[-1]["credit/is_new"] < 1
-    lab(["report", str(run), "--own-only"])
-    assert "is_new" in read(run / "report.html")
-    novelty, run = load_script(str(tmp_path / "novelty.py")), tmp_path / "quick"
-    train(novelty, run, env="searchqa", max_new_tokens=16)
-    lab(["audit", str(run), "--rollouts", "3", "--branches", "1", "--scripts", novelty.__file__])
+def test_the_manual_is_short():
+    words = {page.name: len(read(page).split()) for page in PAGES}
+    assert len(words) <= 14 and sum(words.values()) <= 20_000
+
+
+def test_the_references_names_exist():
+    text = read(ROOT / "docs" / "reference.md")
+    homes = [common, envs, Settings, experiment.Tools, footprints.Footprint, matchers.Match]
+    homes += [x for module in (common, envs) for x in vars(module).values() if inspect.isclass(x)]
+    homes += [imported(path.stem) for path in SUPPORT] + [imported("worlds"), sdar]
+    known = {name for x in homes for name in [*dir(x), *getattr(x, "__annotations__", ())]}
+    known |= {"agent_opd", "worlds", "vocabulary", "chat", *(path.stem for path in SUPPORT)}
+    rows = [line for line in text.splitlines() if line.startswith("|")]
+    named = set(re.findall(r"`(\w+)[`(]", "\n".join(rows))) - {"None", "i", "otherwise"}
+    assert len(named) > 80 and named - known == {"teacher_model"}  # that is the rule's own
+
+
+def tutorial_rule(with_teacher):
+    rule, field, teacher = blocks(ROOT / "docs" / "tutorial.md", "python")
+    text = read(ROOT / "grpo.py").replace(inspect.getsource(grpo.credit), rule)
+    if not with_teacher:
+        return text
+    text = text.replace("    gigpo: bool", f"{field}    gigpo: bool")
+    return text.replace("    return credits, state", f"{teacher}    return credits, state")
+
+
+def test_each_of_the_tutorials_steps_changes_what_is_learnt(tmp_path):
+    chosen = {"env": "workshop", "max_turns": 10, "tasks_per_update": 16, "minibatch_turns": 256}
+    weights = [train(grpo, tmp_path / "grpo", **chosen)]
+    for step in range(2):
+        (file := tmp_path / f"rule{step}.py").write_text(tutorial_rule(step), encoding="utf-8")
+        weights.append(train(load_script(str(file)), run := tmp_path / str(step), **chosen))
+        assert distance(*weights[-2:]) > 0 and 0 < read_log(run)[-1]["credit/on_track"] < 1
+    lab(["report", str(run), "--scripts", str(run / "script.py")])
+    assert "on_track" in read(run / "report.html")
+    lab(["audit", str(run), "--rollouts", "3", "--branches", "1", "--scripts", str(file)])
     turns = [t for e in json.loads(read(run / "audit.json"))["episodes"] for t in e["turns"]]
-    assert turns and all(turn["scores"][novelty.__file__] in (0, 1) for turn in turns)
+    assert turns and all(turn["scores"][str(file)] in (0, 1) for turn in turns)
 
 
-@pytest.mark.parametrize("number", [1, 2])
-def test_the_tutorials_later_rules_learn_otherwise_than_grpo(number, tmp_path):
-    page = ROOT / "docs" / "tutorial.md"
-    text = read(ROOT / "grpo.py").replace(
-        inspect.getsource(grpo.credit), blocks(page, "python")[number]
-    )
-    call = re.search(r"change the call to `(.*?)`", read(page))[1]
-    text = text.replace(call.replace(", run.tools", ""), call) if number == 2 else text
-    (tmp_path / "rule.py").write_text(text, encoding="utf-8")
-    chosen = {"env": "searchqa", "max_new_tokens": 16, "group_size": 12}
-    weights = train(load_script(str(tmp_path / "rule.py")), run := tmp_path / "run", **chosen)
-    assert distance(weights, train(grpo, tmp_path / "grpo", **chosen)) > 0
-    lab(["report", str(run), "--update", "1", "--scripts", str(run / "script.py")])
-    assert 'data-method="script"' in read(run / "report.html")
-
-
-def test_the_known_tea_has_a_graph(tmp_path):
-    (tmp_path / "tea.py").write_text(
-        "\n".join(blocks(ROOT / "docs" / "your-environment.md", "python"))
-    )
-    turns = [make_turn(action=action) for action in ("add mint", "add sage", "add dill", "serve")]
-    settings = parse_settings(graphopd.Settings, ["--env", f"{tmp_path / 'tea.py'}:KnownTea"])
-    credit = graphopd.graph_credit_of(make_episode(turns, task="Brew mint and dill tea."), settings)
-    assert credit.argmin() == 1 and settings.max_turns == 6
+def test_the_pages_environment_keeps_case_and_has_a_graph(tmp_path):
+    code = blocks(ROOT / "docs" / "your-environment.md", "python")
+    (tmp_path / "staff.py").write_text("\n".join(code[:2]))
+    settings = parse_settings(graphopd.Settings, ["--env", f"{tmp_path / 'staff.py'}:KnownStaff"])
+    env = make_env(settings)
+    task, *_ = (task for split in ("test", "validation", "train") for task in env.tasks(split))
+    update, commit = env.reference_path(task)
+    assert play_out(env, task, [env.parse(update)[0], commit])[-1].won
+    assert not play_out(env, task, [update.lower(), commit])[-1].won
+    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n;"
+    for hostile in (f"ATTACH '{tmp_path}/x.db' AS x;", f"VACUUM INTO '{tmp_path}/x.db';", endless):
+        assert play_out(env, task, [commit, hostile])[-1].text.startswith("Error")
+    assert not (tmp_path / "x.db").exists()
+    turns = [make_turn(action=action) for action in (update, "SELECT 1;", commit)]
+    assert graphopd.graph_credit_of(make_episode(turns), settings).argmin() == 1
+    assert settings.max_turns == 3
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -22,7 +22,7 @@ from lab.report import curves, page
 from lab.report.command import report
 from lab.saved_run import Given, SavedRun
 from lab.scripts import BUILT_IN, load_script
-from tests.helpers import ROOT, SCRIPTS, act, files_in, read_log, train, write_rows
+from tests.helpers import ROOT, act, files_in, read_log, train, write_rows
 
 SEARCH = {"env": "searchqa", "tasks_per_update": 5, "group_size": 6, "max_turns": 4}
 SEARCH |= {"max_new_tokens": 16, "minibatch_turns": 24}
@@ -32,8 +32,8 @@ SEARCH |= {"max_new_tokens": 16, "minibatch_turns": 24}
 def runs(tmp_path_factory):
     """One update of each script. With one seed, they all sample the same batch."""
     root = tmp_path_factory.mktemp("runs")
-    for script in SCRIPTS:
-        train(script, root / script.__name__, **SEARCH)
+    for name in BUILT_IN:
+        train(load_script(name), root / name, **SEARCH)
     return root
 
 
@@ -109,7 +109,7 @@ def test_runs_that_sampled_the_same_batch_all_show_what_they_trained_on(runs, mo
     for name in BUILT_IN:
         assert_shows_log(shown.pop((name, "log")), runs / name)
     assert not shown
-    assert re.search("eval/success<.*?</figure>", text, re.S)[0].count("<polyline") == 5
+    assert re.search("eval/success<.*?</figure>", text, re.S)[0].count("<polyline") == 6
     assert "Fusion was off in this update" in text
     opening, *later = text.split("<article")[1:]
     assert "The divergence is 0" not in opening and any(

@@ -27,7 +27,7 @@ def test_every_cell_runs_and_agrees_with_the_scripts(monkeypatch):
             exec("".join(cell["source"]), names)
             names |= SMALL
     saved = [x for cell in CODE for x in cell["outputs"] if "image/png" in x.get("data", {})]
-    assert len(pictures) == len(saved) and [len(x) for x in names["results"].values()] == [2, 2]
+    assert len(pictures) == len(saved) and [len(x) for x in names["results"].values()] == [2] * 3
     group, turns, policy = names["group"], names["turns"], names["policy"]
     assert names["Transcript"]()._repr_html_().count("<details") == len(turns)
 

@@ -37,8 +37,8 @@ class Limits:
         if not (self.sandbox or confinement.is_available()):
             raise InputError(
                 "this system cannot confine the model's code, which takes Linux with Landlock. "
-                "Give --sandbox a command that does (see docs/environments.md), or use --sandbox none "
-                "to let that code reach your files and network."
+                "Give --sandbox a command that does (see docs/environments.md), or use "
+                "--sandbox none to let that code reach your files and network."
             )
         modules = [worker] if self.sandbox else [confinement, worker]
         source = "\n".join(map(inspect.getsource, modules))
