@@ -234,8 +234,7 @@ class Policy:
 
     def warm_up(self, update: int) -> None:
         """The learning rate rises from 0 over the warm-up's updates, and then stays."""
-        warm = self.settings.warmup_updates
-        share = min((update - 1) / warm, 1) if warm else 1
+        share = min((update - 1) / warm, 1) if (warm := self.settings.warmup_updates) else 1
         self.optimizer.param_groups[0]["lr"] = share * self.settings.learning_rate
 
     def step(self) -> Metrics:
@@ -471,10 +470,11 @@ def fade(update: int, fade_updates: int) -> float:
 
 def exact_kl(student: Scores, teacher: Policy, told: list[Turn]) -> Tensor:
     """[N] values of KL(teacher || student) on the turns as `told`, over the whole vocabulary."""
-    targets = torch.no_grad()(teacher.forward)(told)
+    with torch.no_grad():
+        targets = teacher.forward(told)
 
     def kl(rows: slice) -> Tensor:
-        target = torch.no_grad()(targets.distribution)(rows)
+        target = targets.distribution(rows).detach()
         return (target.exp() * (target - student.distribution(rows))).sum(dim=-1)
 
     return memory.in_chunks(kl, len(student.logprobs), teacher.vocabulary)

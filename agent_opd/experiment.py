@@ -55,18 +55,19 @@ def launch(main: Callable[[AnySettings], None], settings_class: type[AnySettings
     signals.end_with_launcher()
     with input_errors_exit():
         settings = parse_settings(settings_class)
-        if settings.requeue and settings.resume and _is_done(settings):
+        if settings.requeue and settings.resume and _is_done(settings, main):
             console.say(f"{settings.out} is finished.")
         else:
             main(settings)
     parallel.stop()
 
 
-def _is_done(settings: Settings) -> bool:
-    """With other settings than the run's it is not, and resuming will name them."""
+def _is_done(settings: Settings, main: Callable) -> bool:
+    """With another script or settings than the run's it is not, and resuming will say so."""
     folder = RunFolder(user_path(settings.out))
     changed = runconfig.changed_setting(folder.config["settings"], settings)
-    return not changed and folder.has_finished(settings.updates)
+    own = folder.config["method"] == Path(main.__code__.co_filename).stem
+    return own and not changed and folder.has_finished(settings.updates)
 
 
 @contextmanager

@@ -107,6 +107,7 @@ def all_at_once(folder: Path, label: str, cure: str = _ELSEWHERE) -> Iterator[Pa
             new.mkdir(parents=True)
             yield new
             for file in (path for path in new.rglob("*") if path.is_file()):
+                file.chmod(new.stat().st_mode & 0o666)  # by the umask, which safetensors ignores
                 flush(file)
             # A folder that has a config.json counts as whole, so that file goes last.
             for entry in sorted(new.iterdir(), key=lambda path: path.name == "config.json"):

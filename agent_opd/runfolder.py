@@ -67,10 +67,6 @@ class RunFolder:
     def has_begun(self) -> bool:
         return (self.path / "script.py").exists() and (self.path / "config.json").exists()
 
-    @property
-    def is_finished(self) -> bool:
-        return self.has_finished(self.config["settings"]["updates"])
-
     def has_finished(self, updates: int) -> bool:
         """The last evaluation and model/ are both of that update, and not left from before."""
         if [each["update"] for each in self.read("evaluations.jsonl")[-1:]] != [updates]:
@@ -133,8 +129,9 @@ class RunFolder:
             if update and not (whole and records):
                 raise InputError(f"{self.path / log} lacks updates up to {update}. Restore it.")
         texts = {log: "".join(json.dumps(r) + "\n" for r in kept[log]) for log in _LOGS}
-        before, inputs = self.config.get("inputs"), fingerprints.of_inputs(settings)
-        if inputs != before:  # the run is now a mixture, and equals no other
+        before = self.config.get("inputs", {})
+        inputs = before | fingerprints.of_inputs(settings)
+        if inputs != before:  # the run is now a mixture, and no longer what either would make
             inputs["earlier_files"] = fingerprints.of_bytes(repr(before).encode())
         noted = prints | {"data_name": self.data_name(), "inputs": inputs}
         texts["config.json"] = _config_text(settings, script, noted)

@@ -212,8 +212,8 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in ("env", "preset", "model", "data", "out", "adapter", "device", *counts):
         first.add_argument(*{flag(name), f"--{name}"}, dest=name, nargs="?")
-    for name in ("sandbox", "retriever", "resume", "requeue"):
-        if {"--resume", "--requeue"} & set(argv) and not {"-h", "--help"} & set(argv):
+    if {"--resume", "--requeue"} & set(argv) and not {"-h", "--help"} & set(argv):
+        for name in ("sandbox", "retriever", "resume", "requeue"):
             first.add_argument(flag(name), nargs="?", const=name in ("resume", "requeue"))
     found: dict[str, Any] = {k: x for k, x in vars(first.parse_known_args(argv)[0]).items() if x}
     for name in counts:  # tyro reports one that is no number

@@ -1,6 +1,7 @@
 """Evaluate any model on any environment and split, without training it."""
 
 import argparse
+import inspect
 import json
 import statistics
 from collections.abc import Sequence
@@ -61,15 +62,15 @@ def parse_for_play(
     ]
     about = {"__doc__": full.__doc__, "ONLY_HIDES": True}
     cls = make_dataclass(full.__name__, hidden, bases=(full,), frozen=True, namespace=about)
-    own = vars(full)["__annotations__"]  # a command's own default stays
-    trained = {k: x for k, x in _as_trained(argv).items() if k in shown and k not in own}
+    shared = set(shown) - set(inspect.get_annotations(full))  # a command's own default stays
+    trained = {} if full.TRAINS else {k: x for k, x in _as_trained(argv).items() if k in shared}
     return parse_settings(cls, [*(console.option(*pair) for pair in trained.items()), *argv])
 
 
 def _as_trained(argv: Sequence[str]) -> dict[str, Any]:
     """The settings that a run's model played by, as far as the flags leave its environment."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("--model", "--env", "--data"):
+    for name in ("--model", "--env", "--data", "--retriever"):
         parser.add_argument(name, nargs="?")
     given = parser.parse_known_args(argv)[0]
     trained = card.record_of(user_path(given.model)).get("settings", {}) if given.model else {}
@@ -79,9 +80,11 @@ def _as_trained(argv: Sequence[str]) -> dict[str, Any]:
     # Code and files come from the command line, never from a folder that someone sent.
     needed = [f"--env {env}"] * (not given.env and env not in BUILT_IN)
     needed += [f"--data {data}"] * (not given.data and data not in ("generated", "official"))
-    if needed:
-        raise InputError(f"{given.model} trained with {' '.join(needed)}. Give that, with paths.")
     same_tasks = not given.data or Path(given.data).name == Path(data).name
+    if same_tasks and trained.get("had_retriever") and given.retriever is None:
+        needed.append("--retriever URL")
+    if needed:
+        raise InputError(f"{given.model} trained with {' '.join(needed)}. Give that in full.")
     names = ("env", *card.PROMPTS, *(card.TASKS if same_tasks else ()))
     return {x: trained[x] for x in names if x in trained and not vars(given).get(x)}
 

@@ -74,7 +74,7 @@ class SavedRun:
         run = self.settings  # GraphOPD refuses a mini-batch that could hold a whole batch
         most = run.tasks_per_update * run.group_size * run.max_turns
         shared["minibatch_turns"] = min(run.minibatch_turns, most - 1)
-        shared["resume"] = False  # or the run's stored settings would replace the script's own
+        shared |= {"resume": False, "requeue": False}  # or the run's settings would replace its own
         return make_settings(cls, **shared)
 
     def rule(self, command: str) -> Rule:

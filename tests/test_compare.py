@@ -235,6 +235,8 @@ def test_a_comparison_trains_only_what_its_folder_lacks(tmp_path, monkeypatch, l
     assert started("--updates", "2", "--eval-every", "1") == []
     assert started("--model", "model") == ["grpo~3", "mine~4"]
 
+    lab(["report", "c/arms/grpo/seed0", "--warm-batches", "0"])  # others keep their own settings
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.chdir((tmp_path / "here").rename(tmp_path / "there"))
     assert started("--model", "model") == []
@@ -243,6 +245,14 @@ def test_a_comparison_trains_only_what_its_folder_lacks(tmp_path, monkeypatch, l
     for held in ("c", "c/arms/grpo/seed0"):
         with filelock.FileLock(f"{held}/.lock"), pytest.raises(InputError, match="in use"):
             started()
+
+
+def test_a_script_that_is_edited_during_a_comparison_is_noticed(tmp_path, monkeypatch, launched):
+    monkeypatch.chdir(tmp_path)
+    edits_itself = 'with open(__file__, "a") as file:\n        file.write("#")\n    run.finish()'
+    Path("mine.py").write_text((ROOT / "grpo.py").read_text().replace("run.finish()", edits_itself))
+    with pytest.raises(InputError, match="mine, seed 0 is of another script"):
+        lab(["compare", "mine.py", "--env", "workshop", *FLAGS, "--seeds", "2", "--out", "c"])
 
 
 @pytest.fixture(scope="module")
@@ -254,6 +264,7 @@ def finished(tmp_path_factory):
             train(
                 sdar, root / f"sdar/{weight}-{seed}", env="workshop", seed=seed, distill_coef=weight
             )
+    shutil.rmtree(root / "plain1/model")  # as when only the logs are fetched from a cluster
     return root
 
 

@@ -15,6 +15,7 @@ from agent_opd.runconfig import read_config
 from agent_opd.settings import parse_settings
 from agent_opd.worlds import InputError
 from lab import evaluate, teacher
+from lab.check import command as check
 from tests.helpers import load_policy, read_log, small, train
 
 
@@ -52,8 +53,16 @@ def test_a_prompt_stays_text_in_the_card():
     assert names["prompt"] == f"{situation}\nGo."
 
 
+@pytest.mark.parametrize("data", ["postgres://me:private@host/db", "~/private/tasks.jsonl"])
+def test_the_card_keeps_secrets(data):
+    settings = small(env="recipes/gym.py:Gym", data=data)
+    episode = {"turns": [{"prompt": {"situation": "", "instruction": ""}}]}
+    texts = card.texts(settings, "graphgpo", 1, {"update": 1, "tasks": [{"won": True}]}, episode)
+    assert "private" not in str(texts) and "python -m recipes.graphgpo" in texts["README.md"]
+
+
 def test_the_lab_plays_a_model_as_it_was_trained_unless_told_otherwise(tmp_path):
-    train(grpo, tmp_path, env="searchqa", history=1, stop_at_action=True)
+    train(grpo, tmp_path, env="searchqa", history=1, seed=5, stop_at_action=True)
     model = ["--model", str(tmp_path / "model")]
 
     def chosen(*flags):
@@ -63,10 +72,13 @@ def test_the_lab_plays_a_model_as_it_was_trained_unless_told_otherwise(tmp_path)
     assert chosen() == chosen("--env=searchqa") == ("searchqa", 1, 3, True)
     assert chosen("--history", "0", "--no-stop-at-action") == ("searchqa", 0, 3, False)
     assert chosen("--env", "workshop") == ("workshop", 0, 10, False)
+    assert evaluate.parse(model).seed == 5  # so it repeats the card's score
+    assert len({file.stat().st_mode for file in (tmp_path / "model").iterdir()}) == 1
+    assert check.parse(model).env == "alfworld"  # as a script with these flags would train
     assert teacher.parse(model).eval_split == "validation"
 
     record = json.loads((file := tmp_path / "model/training.json").read_text())
-    for name, value in {"env": "own.py:Own", "data": "questions"}.items():
+    for name, value in {"env": "own.py:Own", "data": "questions", "had_retriever": "URL"}.items():
         file.write_text(json.dumps(record | {"settings": record["settings"] | {name: value}}))
-        with pytest.raises(InputError, match=f"trained with --{name} {value}"):
+        with pytest.raises(InputError, match=f"trained with --{name.removeprefix('had_')} {value}"):
             chosen()

@@ -19,7 +19,7 @@ from agent_opd.runconfig import read_config
 from agent_opd.settings import parse_settings
 from lab import evaluate
 from lab.__main__ import main as lab
-from lab.compare import jobs
+from lab.compare import command, jobs
 from lab.saved_run import SavedRun
 from lab.scripts import load_script
 from tests.helpers import ROOT, SCRIPTS, distance, files_in, read_log, train
@@ -105,6 +105,8 @@ def test_a_stored_comparison_trains_nothing_again(tmp_path, monkeypatch):
         (row,) = json.loads((folder / "comparison.json").read_text())["arms"]
         assert {name: row[name] for name in stored} == stored | {"gain": row["gain"]}
     assert not asked and files_in(run) == before
+    other = command._arms([("", "grpo.py")], [], None)  # of ALFWorld
+    assert jobs.plan(other, 1, folder / "arms")[1][0].run.path.parent.name == "grpo~2"
 
 
 def test_a_stored_model_is_evaluated_as_it_was_trained():

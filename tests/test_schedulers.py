@@ -11,6 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 import grpo
+import sdar
 from agent_opd import experiment
 from agent_opd.worlds import InputError
 from lab.__main__ import main as lab
@@ -57,11 +58,14 @@ def test_a_killed_job_is_requeued_to_the_same_end(tmp_path, monkeypatch, capsys)
     assert "Resuming after" in requeue(lines[0]) and "Resuming" not in requeue(lines[1])
     before = files_in(run)
     assert "is finished" in requeue(lines[0]) and files_in(run) == before
+    with pytest.raises(SystemExit):
+        experiment.launch(sdar.main, sdar.Settings)
+    assert "is a run of grpo.py" in capsys.readouterr().err
     whole = train(grpo, tmp_path / "whole", env="workshop", updates=30, clip=0.1)
     assert distance(whole, load_file(run / "model/model.safetensors")) == 0
     assert [line["update"] for line in read_log(run)] == list(range(31))
     lab(sweep)
-    assert "0 of 2 runs to do" in capsys.readouterr().out
+    assert "2 of 2 runs are finished" in capsys.readouterr().out
 
 
 def test_a_start_that_was_killed_half_way_is_begun_again(tmp_path):
@@ -74,7 +78,7 @@ def test_a_start_that_was_killed_half_way_is_begun_again(tmp_path):
 
 def test_printed_commands_keep_a_retrievers_secret(capsys, tmp_path):
     flags = ["--env", "searchqa", "--retriever=http://me:secret@localhost:1/retrieve"]
-    lab(["compare", "grpo", *flags, "--commands", "--out", str(tmp_path)])
+    lab(["compare", f"grpo {flags.pop()}", *flags, "--commands", "--out", str(tmp_path)])
     printed = capsys.readouterr().out
     assert "secret" not in printed and printed.count('--retriever="$RETRIEVER"') == 3
 

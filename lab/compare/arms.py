@@ -16,14 +16,18 @@ class Finished:
     def __init__(self, path: Path) -> None:
         self.path, folder = path, RunFolder(path)
         self.config, self.evaluations = folder.config, folder.read("evaluations.jsonl")
-        if not (folder.is_finished and self.evaluations[1:]):
+        updates = self.config["settings"]["updates"]
+        played = self.evaluations[1:] and self.evaluations[-1]["update"] == updates
+        if not played or ((path / "model").exists() and not folder.has_finished(updates)):
             raise InputError(f"{path} has not trained to its end. Resume it, or leave it out.")
         self.seed: int = self.config["settings"]["seed"]
 
     @cached_property
     def terms(self) -> Terms:
         """All that can change a result, but for the seed. Runs that agree in it form an arm."""
-        terms = runconfig.portable(self.config["settings"]) | self.config.get("inputs", {})
+        terms = runconfig.portable(self.config["settings"])
+        start = {} if terms["lora_rank"] else {"start": self.config["start"][:12]}
+        terms |= self.config.get("inputs", start)  # which earlier releases did not note
         scripts = (file.read_bytes() for file in sorted(self.path.glob("script*.py")))
         terms |= {"method": self.config["method"], "script": fingerprints.of_bytes(*scripts)}
         return {name: x for name, x in terms.items() if name not in ("seed", *runconfig.INCIDENTAL)}
@@ -40,15 +44,16 @@ def read(folders: list[tuple[str, str]]) -> Arms:
         found = [x.parent for x in sorted(user_path(folder).glob("**/evaluations.jsonl"))]
         # Earlier releases kept a comparison's discarded runs beside the others.
         for path in [x for x in found if ".outdated" not in x.name] or [user_path(folder)]:
-            key = repr(sorted((run := Finished(path)).terms.items()))
-            groups[key][path.resolve()], given[key] = run, given.get(key) or name
+            run = Finished(path)
+            key = repr(sorted(run.terms.items()))
+            groups[key][path.resolve()] = run
+            given[key] = given.get(key) or name
     everything = [next(iter(runs.values())).terms for runs in groups.values()]
     arms: Arms = {}
     for (key, runs), terms in zip(groups.items(), everything, strict=True):
-        name = given[key] or _name(terms, everything)
-        first, *_ = ordered = sorted(runs.values(), key=lambda run: run.seed)
-        if arms.setdefault(name, ordered) is not ordered:
-            raise InputError(f"{arms[name][0].path} and {first.path} cannot both be {name}.")
+        if (name := given[key] or _name(terms, everything)) in arms:
+            raise InputError(f"{arms[name][0].path} and {min(runs)} differ, so only one is {name}.")
+        arms[name] = sorted(runs.values(), key=lambda run: run.seed)
     return arms
 
 

@@ -11,6 +11,7 @@ from agent_opd import console, outputs
 from agent_opd.console import flag, option
 from agent_opd.settings import Settings, parse_settings
 from agent_opd.worlds import InputError, user_path
+from agent_opd.worlds.searchqa.retrievers import without_secrets
 from lab.compare import arms, comparison, jobs
 from lab.scripts import load_script, script_path, split_command
 
@@ -32,8 +33,7 @@ _CHOOSE_TASKS = ("env", "data", "goals", "split_by", "eval_split", "eval_tasks")
 
 def compare(argv: Sequence[str]) -> None:
     options, flags = _parse(argv)
-    named = (re.fullmatch(r"(?:(.+?):\s+)?(.*)", text, re.DOTALL) for text in options.arms)
-    given = [(found[1] or "", found[2]) for found in named if found]
+    given = [re.findall(r"(?s)(?:(.+?):\s+)?(.*)", text)[0] for text in options.arms]  # name, rest
     out = user_path(options.out).resolve()
     if not ((out / "arms").is_dir() or (out / "comparison.json").is_file()):
         outputs.require_new(out)
@@ -56,7 +56,7 @@ def compare(argv: Sequence[str]) -> None:
         for lock in out.glob("arms/*/*/.lock"):  # a scheduler's job may still be at work
             with outputs.locked(lock.parent):
                 pass
-        console.say(f"{len(waiting)} of {len(planned)} runs to do.")
+        console.say(f"{len(planned) - len(waiting)} of {len(planned)} runs are finished.")
         jobs.launch(waiting, wanted[0].settings, options.jobs)
     done = {a.name: [arms.Finished(x.run.path) for x in planned if x.arm is a] for a in wanted}
     comparison.write(done, out)
@@ -88,7 +88,9 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 def _arms(given: list[tuple[str, str]], shared: list[str], sweep: str | None) -> list[jobs.Arm]:
     wanted = [arm for name, text in given for arm in _swept(name, text, shared, sweep)]
     if sweep and len(wanted) == len(given):
-        raise InputError(f"--sweep {sweep} needs a setting of these scripts, as in clip=0.1,0.2.")
+        raise InputError(
+            f"--sweep {sweep} needs a setting of these scripts, and two values or more."
+        )
     for arm in wanted:
         arm.settings.require("updates", arm.settings.updates > 0, "above 0")
         if sum(other.slug == arm.slug for other in wanted) > 1:
@@ -103,7 +105,7 @@ def _swept(name: str, text: str, shared: list[str], sweep: str | None) -> Iterat
     """An arm for each value, if the script has that setting and the arm has not fixed it."""
     script, own = split_command(text)
     path, cls = script_path(script), load_script(script).Settings
-    name = name or " ".join([path.stem, *own])
+    name = name or " ".join([path.stem, *(without_secrets(x) if "://" in x else x for x in own)])
     setting, _, values = (sweep or "").partition("=")
     setting = setting.replace("-", "_")
     if not (values and hasattr(cls, setting)) or setting in _settings_in(own):
@@ -116,8 +118,8 @@ def _swept(name: str, text: str, shared: list[str], sweep: str | None) -> Iterat
 
 def _arm(name: str, path: Path, cls: type[Settings], shared: list[str], own: list[str]) -> jobs.Arm:
     typed = _settings_in(shared + own)
-    for setting in sorted(typed & {"seed", "out", "resume", "requeue"}):
-        raise InputError(f"compare sets each run's {flag(setting)} itself. Leave it out.")
+    if per_run := typed & {"seed", "out", "resume", "requeue"}:
+        raise InputError(f"compare sets each run's {flag(min(per_run))} itself. Leave it out.")
     usual, its = vars(parse_settings(Settings, shared)), vars(parse_settings(cls, shared + own))
     unequal = [x for x in _EQUAL_TERMS if its[x] != usual[x] and x not in _settings_in(own)]
     if equalising := [option(x, usual[x]) for x in unequal]:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,9 @@ def write(arms: Arms, folder: Path) -> None:
         (stage / "comparison.json").write_text(json.dumps({"arms": rows}, indent=1) + "\n", "utf-8")
         _write_csv(arms, stage / "results.csv")
         figure.save(rows, stage / "comparison.pdf", stage / "comparison.png")
-    console.say(f"\n{text}\nThe tables, results.csv and the figure are in {folder}")
+    best = [*chain(*arms.values())][np.argmax([row["by_seed"] for row in rows])]
+    console.say(f"\n{text}\nThe run that ended highest is {best.path}")
+    console.say(f"The tables, results.csv and the figure are in {folder}")
 
 
 def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
@@ -98,10 +101,8 @@ def _tables(rows: list[Row]) -> list[list[str]]:
         return "{} ({} to {})".format(*numbers) if numbers else ""
 
     types = list(rows[0]["gain_by_type"]) if len(rows[0]["gain_by_type"]) > 1 else []
-    first = [
-        ["Arm", "Last checkpoint", "Less the baseline", "Verdict", "Area", "Less the baseline"]
-    ]
-    second = [["Arm", "Start", "Best", "Gain over the start", *types]]
+    first = [["Arm", "Last checkpoint", "Less the baseline", "Verdict", "Area", "Less its area"]]
+    second = [["Arm", "Start", "Best", "Gain over the start", *(f"Gain: {x}" for x in types)]]
     for row in rows:
         first.append([row["name"], percent(row, "last"), percent(row, "difference", "+")])
         first[-1] += [row.get("verdict", "baseline"), percent(row, "area")]

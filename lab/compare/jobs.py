@@ -23,6 +23,7 @@ from agent_opd.runfolder import RunFolder
 from agent_opd.settings import Settings
 from agent_opd.tasks import chosen_tasks, evaluation_subset
 from agent_opd.worlds import InputError
+from agent_opd.worlds.searchqa.retrievers import without_secrets
 from lab.scripts import is_shipped, upgraded
 
 _PATHS = filter(None, [str(Path(common.__file__).parent), os.environ.get("PYTHONPATH")])
@@ -40,7 +41,10 @@ class Arm:
 
     @property
     def slug(self) -> str:
-        return re.sub(r"[^\w.+]+", "-", self.name.lower()).strip("-.")[:100] or "arm"
+        return (
+            re.sub(r"[^\w.+]+", "-", self.name.lower().replace("=-", "=minus"))[:100].strip("-.")
+            or "arm"
+        )
 
     @cached_property
     def tasks(self) -> str:
@@ -48,20 +52,21 @@ class Arm:
         held_out = evaluation_subset(env.tasks(settings.eval_split), settings.eval_tasks)
         return fingerprints.of_tasks(chosen_tasks(env.tasks("train"), settings) + held_out)
 
-    def is_continued_in(self, run: RunFolder) -> bool:
-        """Whether that run is this arm's, by what its folder holds."""
+    def why_not_in(self, run: RunFolder) -> str:
+        """What shows that a run is not this arm's. Empty if it is."""
         config, settings = run.config, self.settings
-        stored = config["settings"]
-        return (
-            {file.read_bytes() for file in run.path.glob("script*.py")}
-            == {self.script.read_bytes()}
-            and config["method"] == self.script.stem
-            and config.get("inputs") == fingerprints.of_inputs(settings)
-            and not runconfig.changed_setting(stored, replace(settings, seed=stored["seed"]), True)
-            and stored["updates"] <= settings.updates
-            and settings.dtype in ("auto", stored["dtype"])
-            and config["data"] == self.tasks
-        )
+        stored, scripts = config["settings"], {x.read_bytes() for x in run.path.glob("script*.py")}
+        if "inputs" not in config:
+            return "an earlier release"
+        if scripts != {self.script.read_bytes()} or config["method"] != self.script.stem:
+            return "another script"
+        if name := runconfig.changed_setting(stored, replace(settings, seed=stored["seed"]), True):
+            return f"another {console.flag(name)}"
+        if stored["updates"] > settings.updates or settings.dtype not in ("auto", stored["dtype"]):
+            return "more --updates, or another --dtype"
+        if config["inputs"] != fingerprints.of_inputs(settings):
+            return "another model, environment's file or common.py"
+        return "" if config["data"] == self.tasks else "other tasks"
 
     def was_finished_in(self, run: RunFolder) -> bool:
         """By an earlier release, whose defaults and scripts were others: so by what was typed."""
@@ -70,12 +75,14 @@ class Arm:
         stored, now = run.config["settings"], runconfig.recorded(self.settings)
         script, inputs = run.path / "script.py", fingerprints.input_files(self.settings)
         same = upgraded(script.read_bytes()) == self.script.read_bytes()
-        own = chain(*(x for k, x in inputs.items() if (k, now["model"]) != ("model_files", "tiny")))
+        asked = {"env", "data", "model", *self.typed} & set(now) - runconfig.INCIDENTAL
+        if now["model"] == "tiny":  # as new as this install, whatever it holds
+            del inputs["model_files"]
         return (
             (same or (is_shipped(self.script) and run.config["method"] == self.script.stem))
-            and all(stored.get(name) == now[name] for name in self.typed & set(now))
-            and all(file.stat().st_mtime <= script.stat().st_mtime for file in own)
-            and run.is_finished
+            and all(stored.get(name) == now[name] for name in asked)
+            and all(x.stat().st_mtime <= script.stat().st_mtime for x in chain(*inputs.values()))
+            and run.has_finished(stored["updates"])
         )
 
 
@@ -103,8 +110,9 @@ class Job:
     def shell_line(self) -> str:
         words = ["env", *map("=".join, _ENVIRONMENT.items()), *self.command]
         url = self.arm.settings.retriever
-        secret = url if url != runconfig.recorded(self.arm.settings)["retriever"] else "\0"
-        return " ".join('"$RETRIEVER"'.join(map(shlex.quote, x.split(secret))) for x in words)
+        if url == without_secrets(url):
+            return shlex.join(words)
+        return " ".join('"$RETRIEVER"'.join(map(shlex.quote, word.split(url))) for word in words)
 
 
 def plan(arms: list[Arm], seeds: int, root: Path) -> tuple[list[Job], list[Job]]:
@@ -118,25 +126,29 @@ def plan(arms: list[Arm], seeds: int, root: Path) -> tuple[list[Job], list[Job]]
     def folder_for(arm: Arm) -> Path:
         for folder in (root / (f"{arm.slug}~{n}" if n > 1 else arm.slug) for n in count(1)):
             begun = (RunFolder(file.parent) for file in folder.glob("seed*/config.json"))
-            if all(map(arm.is_continued_in, begun)):
+            if not (reason := next(filter(None, map(arm.why_not_in, begun)), "")):
                 break
+            console.say(f"{folder} is left as it is, since its runs are of {reason}.")
         return folder
 
     stored = jobs_in([root / arm.slug for arm in arms])
     if all(job.arm.was_finished_in(job.run) for job in stored):
-        console.say("All runs are from an earlier release, and are read as they are.")
+        console.say(
+            "All runs are from an earlier release, and are read with the settings they had."
+        )
         return stored, []
     jobs = jobs_in(list(map(folder_for, arms)))
     return jobs, [job for job in jobs if not job.is_finished]
 
 
-def launch(waiting: list[Job], settings: Settings, at_once: int) -> None:
+def launch(launched: list[Job], settings: Settings, at_once: int) -> None:
     devices = [str(choose_device(settings.device))]
     if devices == ["cuda"]:
         devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     at_once = at_once or (_cores() if devices == ["cpu"] else len(devices))
     free = [devices[slot % len(devices)] for slot in range(at_once)]
     running: dict[subprocess.Popen, tuple[Job, str]] = {}
+    waiting = list(launched)
     endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     heeded = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]
     for number in heeded:  # as for Ctrl-C, so that the runs can save
@@ -157,6 +169,9 @@ def launch(waiting: list[Job], settings: Settings, at_once: int) -> None:
         for number in heeded:
             signal.signal(number, signal.SIG_DFL)
         _stop(list(running))
+    for job in launched:
+        if reason := job.arm.why_not_in(job.run):
+            raise InputError(f"{job} is of {reason}, which changed meanwhile. Repeat the command.")
 
 
 def _cores() -> int:
