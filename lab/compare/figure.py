@@ -17,7 +17,8 @@ _STYLE |= {"pdf.fonttype": 42}  # publishers refuse matplotlib's usual kind of f
 @rc_context(_STYLE)
 def save(rows: list[Row], *files: Path) -> None:
     setting, series = _sweep(rows)
-    height = 2.1 * (1 + bool(series)) + 0.15 * len(rows)
+    columns = 2 if all(len(row["name"]) <= 20 for row in rows) else 1  # of the legend
+    height = 2.2 * (1 + bool(series)) + 0.15 * len(rows) / columns
     figure = Figure(figsize=(3.3, height), layout="constrained")
     panels = figure.subplots(1 + bool(series), squeeze=False)[:, 0]
     for number, row in enumerate(rows):
@@ -41,7 +42,7 @@ def save(rows: list[Row], *files: Path) -> None:
         panels[1].set(xlabel=setting, ylabel="last success, %\n(95% interval)")
         panels[1].set_xticks(values, [f"{value:g}" for value in values])
         panels[1].minorticks_off()
-    figure.legend(loc="outside lower center", frameon=False)
+    figure.legend(loc="outside lower center", frameon=False, ncols=columns)
     for file in files:
         figure.savefig(file, dpi=220)
 
