@@ -69,7 +69,7 @@ def spoil_the_loss(monkeypatch):
 
 
 def tear_the_checkpoint(monkeypatch):
-    wrap(monkeypatch, RunFolder, "save_model", lambda _, x, p: x._checkpoint.write_bytes(b"torn"))
+    wrap(monkeypatch, RunFolder, "save_model", lambda _, x, *__: x._checkpoint.write_bytes(b"torn"))
 
 
 def run_out_of_memory(monkeypatch):

@@ -188,7 +188,7 @@ def test_a_type_that_falls_shows_though_the_mean_rises():
     (row,) = comparison.summarise({"a": runs})
     assert row["gain"]["low"] < row["gain"]["mean"] == pytest.approx(0.4)
     assert row["gain_by_type"] == pytest.approx({"easy": 0.6, "hard": -0.2})
-    assert comparison._tables([row])[1][-1].endswith("| +60.0 | -20.0 |")
+    assert comparison._tables([row])[1][-1].split()[-4:] == ["+60.0", "|", "-20.0", "|"]
 
 
 @pytest.fixture

@@ -308,7 +308,7 @@ def test_reference_paths_and_closing_are_guarded_too():
             time.sleep(60)
 
         def reset(self, task):
-            return None
+            return Observation("")
 
         def close(self):
             raise OSError
