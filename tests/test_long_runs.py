@@ -24,7 +24,7 @@ from agent_opd.loading import TINY_MODELS
 from agent_opd.settings import parse_settings
 from agent_opd.stepping import Worlds
 from agent_opd.worlds import InputError
-from envs import AlfWorld, SearchQA, Task
+from envs import AlfWorld, Observation, SearchQA, Task
 from lab.saved_run import SavedRun
 from tests.helpers import FLAGS, ROOT, SCRIPTS, distance, read_log, train, write_rows
 

@@ -41,10 +41,8 @@ class Arm:
 
     @property
     def slug(self) -> str:
-        return (
-            re.sub(r"[^\w.+]+", "-", self.name.lower().replace("=-", "=minus"))[:100].strip("-.")
-            or "arm"
-        )
+        name = self.name.lower().replace("=-", "=minus")  # a sweep may have both -1 and 1
+        return re.sub(r"[^\w.+]+", "-", name).strip("-.")[:100] or "arm"
 
     @cached_property
     def tasks(self) -> str:
