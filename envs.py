@@ -205,8 +205,9 @@ class AlfWorld(Env):
 
     def step(self, action: str) -> Observation:
         assert self.engine, "step() needs a reset() first"
-        for engine in {self.engine, self._twin}:
-            engine.step(action)
+        self.engine.step(action)
+        if self._twin is not self.engine:
+            self._twin.step(action)
         return self._observe(self.engine.text)
 
     def close(self) -> None:

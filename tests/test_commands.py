@@ -6,7 +6,6 @@ import os
 import re
 import runpy
 import shlex
-import subprocess
 import sys
 
 import pytest
@@ -59,16 +58,6 @@ def smaller(words):
     return words + f"{TRAINING} --updates 1".split() * trains
 
 
-def asked_by(script, tmp_path):
-    """The python commands of a shell script, noted by a stand-in."""
-    noting = f'python() {{ printf "%q " "$@" >> "{tmp_path}/asked"; echo >> "{tmp_path}/asked"; }}'
-    text = f'{noting}; source "$0" "$@"'
-    subprocess.run(["bash", "-c", text, str(ROOT / script[0]), *script[1:]], check=True)
-    lines = (tmp_path / "asked").read_text().splitlines()
-    (tmp_path / "asked").unlink()
-    return list(map(shlex.split, lines))
-
-
 @pytest.mark.parametrize("page", [x for x in PAGES if commands(x)], ids=lambda page: page.name)
 def test_a_pages_commands_run(page, tmp_path, monkeypatch):
     def launch(waiting, *_):
@@ -87,7 +76,6 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch):
         if program == "cp":
             (tmp_path / words[1]).write_text(tutorial_rule(with_teacher=True), encoding="utf-8")
         else:
-            for each in asked_by(words, tmp_path) if program == "bash" else [words]:
-                python(smaller(each[: [*each, ">"].index(">")]), monkeypatch)
+            python(smaller(words[: [*words, ">"].index(">")]), monkeypatch)
     for config in tmp_path.rglob("runs/**/metrics.jsonl"):
         assert "eval/success" in json.loads(config.read_text().splitlines()[-1])

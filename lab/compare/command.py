@@ -49,10 +49,7 @@ def compare(argv: Sequence[str]) -> None:
     if options.commands:
         print(*(job.shell_line() for job in planned), sep="\n")
         return
-    with outputs.failures_named(out):
-        out.mkdir(parents=True, exist_ok=True)
-    with outputs.locked(out):
-        comparison.require_own(out)
+    with comparison.claimed(out):
         (out / "arms").mkdir(exist_ok=True)  # which also marks the folder as a comparison's
         for lock in out.glob("arms/*/*/.lock"):  # a scheduler's job may still be at work
             with outputs.locked(lock.parent):

@@ -2,6 +2,8 @@
 
 import csv
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,9 +22,15 @@ _BEGINNINGS |= {"comparison.png": b".PNG.*Matplotlib", "comparison.pdf": b"%PDF-
 _BEGINNINGS |= {"results.csv": b"arm,run,seed,update,"}
 
 
-def require_own(folder: Path) -> None:
-    for name, beginning in _BEGINNINGS.items():
-        outputs.require_own(folder / name, beginning)
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Make it and hold it, unless a file that we would write there is not ours."""
+    with outputs.failures_named(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with outputs.locked(folder):
+        for name, beginning in _BEGINNINGS.items():
+            outputs.require_own(folder / name, beginning)
+        yield
 
 
 def write(arms: Arms, folder: Path) -> None:
@@ -37,10 +45,7 @@ def write(arms: Arms, folder: Path) -> None:
     )
     parts = [[heading], *_tables(rows), _notes(rows, arms), ["```", *differences(arms), "```"]]
     text = "\n\n".join(map("\n".join, parts))
-    with outputs.failures_named(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    require_own(folder)
-    with outputs.locked(folder), outputs.all_at_once(folder, "comparison") as stage:
+    with claimed(folder), outputs.all_at_once(folder, "comparison") as stage:
         (stage / "comparison.md").write_text(f"{text}\n", "utf-8", errors="replace")
         (stage / "comparison.json").write_text(json.dumps({"arms": rows}, indent=1) + "\n", "utf-8")
         _write_csv(arms, stage / "results.csv")

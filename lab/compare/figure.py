@@ -25,7 +25,7 @@ def save(rows: list[Row], *files: Path) -> None:
         colour, curves = f"C{number - 1}" if number else "black", 100 * np.array(row["curves"])
         style = {"color": colour, "marker": "osD^v<>"[number % 7]}  # also without colour
         panels[0].plot(row["updates"], curves.mean(0), label=f" {row['name'][:50]}", **style)
-        panels[0].fill_between(row["updates"], *np.sort(curves, 0)[[0, -1]], fc=colour, alpha=0.08)
+        panels[0].fill_between(row["updates"], curves.min(0), curves.max(0), fc=colour, alpha=0.08)
         mean, low, high = (100 * x for x in row["last"].values())
         if any(row in some for some in series):
             panels[1].errorbar(row["terms"][setting], mean, [[mean - low], [high - mean]], **style)
