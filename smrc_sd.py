@@ -24,6 +24,7 @@ Rules and settings follow the authors' code; we could not open the paper. Depart
 10. The laptop preset has a larger distill_coef and, in the workshop, a frozen teacher.
 11. Text after </action> leaves a reply valid, as in the other scripts. On ALFWorld, theirs is not.
 12. --teacher-rate, --fade-updates, --loss and --path are ours. The paper preset uses none of them.
+13. A token whose gap exceeds the clamp of 20 gets no push. In their code it gets the opposite one.
 Those that all scripts share, as in batching and prompts, are listed in grpo.py. You need neither
 that file nor the shared settings to follow this one; --help shows their values.
 """
@@ -254,7 +255,8 @@ def token_loss(new: Tensor, old: Tensor, target: Tensor) -> Tensor:
     gap = target - new
     k3 = gap.clamp(max=20).exp() - 1 - gap  # estimates that KL, and is never negative
     ratio = (new - old).clamp(max=10).exp()  # corrects for the steps taken since sampling
-    return ratio * k3
+    loss = ratio * k3
+    return loss.where(gap <= 20, loss.detach())  # past the clamp, the derivative has the wrong sign
 
 
 def extra_loss(

@@ -346,6 +346,12 @@ def test_the_derivative_of_smrc_sds_term_is_the_reverse_kl_policy_gradient():
     assert torch.allclose(student.grad, (student - old).exp() * (student - teacher))  # ρ·δ
 
 
+def test_smrc_sd_never_lowers_a_token_that_the_teacher_prefers():
+    student = torch.tensor([-5.0, -12.0, -22.0, -60.0], requires_grad=True)
+    smrc_sd.token_loss(student, -torch.ones(4), -torch.ones(4)).sum().backward()
+    assert student.grad[0] < 0 and student.grad.max() <= 0
+
+
 def test_smrc_sd_skips_special_tokens_and_unrouted_turns_but_divides_by_all():
     routed, other = make_turn([-1.0, -1.0]), make_turn([-1.0, -1.0, -1.0])
     routed.reply_ids = [100, 7]

@@ -7,6 +7,7 @@ the authors'; the others are ours.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from agent_opd.worlds.searchqa.rules import mentions
 from envs import Observation, Reference
@@ -21,6 +22,7 @@ class Match:
     shown_path: list[str] | None = None  # if the teacher may not see all of it
 
 
+@lru_cache(maxsize=4096)  # a matcher reads the whole history again at every turn
 def plain_text(text: str) -> str:
     return " ".join(text.lower().split())
 

@@ -261,7 +261,7 @@ def _turn_record(turn: Turn, credits: Credits) -> dict[str, Any]:
     credit, teacher = credits[turn], credits[turn].teacher_logprobs
     return {
         "observation": asdict(turn.observation),
-        "prompt": asdict(turn.prompt),
+        "prompt": vars(turn.prompt),
         "reply": turn.reply,
         "reply_ids": turn.reply_ids,
         "logprobs": turn.logprobs.tolist(),

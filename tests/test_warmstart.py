@@ -238,6 +238,12 @@ def test_a_chat_model_is_warmed_and_the_printed_command_trains_it(
     assert read_log(f"{out}-run")[-1]["update"] == 1
 
 
+def test_a_reader_of_walks_is_to_be_trained_on_real_goals(tmp_path, capsys):
+    warmstart("workshop", str(tmp_path / "reader"), steps=1, data="walks", eval_tasks=2)
+    command = capsys.readouterr().out.rpartition("Train it with")[2]
+    assert "--env workshop" in command and "--data" not in command
+
+
 def test_invalid_replies_bring_the_advice_to_warm_start(models, tmp_path, capsys):
     train(grpo, tmp_path / "run", model=models["qwen2"])
     assert capsys.readouterr().out.count("python -m lab warmstart --model") == 1

@@ -113,6 +113,8 @@ def warmstart(
     _validate(policy, source)
     usual = vars(make_settings(Settings, env=env, model=saved.model))
     values = vars(saved) | {"retriever": runconfig.recorded(saved)["retriever"]}
+    if (env, data) == ("workshop", "walks"):  # these teach reading, and are nothing to train on
+        values = usual
     flags = ["--env", env, "--model", saved.model]
     for name in _PASSED_ON:
         flags += [flag(name), str(values[name])] * (values[name] != usual[name])
