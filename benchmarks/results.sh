@@ -16,6 +16,10 @@ gigpo="GiGPO: grpo.py --gigpo --gamma 0.7"
 smrc="SMRC-SD: smrc_sd.py"
 informed="graphopd.py --teacher privileged --teacher-rate 0 --distill-coef 1 --mask-turns 2 --ablation"
 generated=(--env alfworld --updates 12 --kl-coef 0.01 --entropy-coef 0.001 --eval-every 0 --seeds 5)
+carried=("GraphOPD: graphopd.py --distill-coef 0.5" "$smrc --distill-coef 1 --teacher-rate 0")
+real=(--env alfworld --model models/alfworld-real --data "$games" --tasks-per-update 16 --minibatch-turns 512
+  --max-turns 25 --temperature 1.2 --kl-coef 0 --entropy-coef 0)
+smol=(--model HuggingFaceTB/SmolLM2-135M-Instruct --env searchqa --demonstrations 4)
 
 for table in "$@"; do
   case "$table" in
@@ -29,8 +33,8 @@ for table in "$@"; do
   long)
     compare "$grpo" "$gigpo" "$smrc" --env workshop --updates 150 --eval-every 50 --out "$out/long" ;;
   smrc)
-    workshop "$smrc" "smrc_sd.py --"{"context plain","routing all --context plain","routing random --context plain"} \
-      "smrc_sd.py --"{"path other_task","teacher-rate 0.01","teacher-rate 1"} --seeds 5 ;;
+    workshop "$smrc" "smrc_sd.py --"{"routing all","context plain","routing all --context plain","routing random --context plain"} \
+      "smrc_sd.py --"{"path other_task","teacher-rate 0.01","teacher-rate 1"} --seeds 10 ;;
   imitation)
     once warmstart --env workshop --model models/workshop --no-reading --steps 1000 --learning-rate 1e-3 --out "$out/imitation"
     once evaluate --env workshop --model "$out/imitation" --out "$out/imitation-test" ;;
@@ -39,14 +43,14 @@ for table in "$@"; do
     for model in models/workshop "$out/poor-reader" "$out/workshop/arms/grpo.py/seed0/model"; do
       once teacher --env workshop --model "$model" --tasks 136 --out "$out/teacher-${model##*/}"
     done
-    compare "$grpo" "$smrc" --env workshop --model "$out/poor-reader" --seeds 5 --out "$out/reading" ;;
+    compare "$grpo" "$smrc" --env workshop --model "$out/poor-reader" --seeds 10 --out "$out/reading" ;;
   graphopd)
     workshop "GraphOPD: graphopd.py" "graphopd.py --ablation "{shuffled,uniform} \
       "grpo.py: grpo.py" "grpo.py --learning-rate 5e-4" --seeds 10 ;;
   budget)
     workshop "random: $informed random_k" "graph: $informed topk_graph" "divergence: $informed topk_kl" --seeds 10 ;;
   uniopsd)
-    workshop "UniOPSD: uniopsd.py" "uniopsd.py --"{"u 0.5","weights invvar","weights no_teacher","context other_task"} --seeds 5 ;;
+    workshop "UniOPSD: uniopsd.py" "uniopsd.py --"{"u 0.5","weights invvar","weights no_teacher","context other_task"} --seeds 10 ;;
   alfworld)
     compare "GRPO: grpo.py" "GiGPO: grpo.py --gigpo" "SDAR: sdar.py --distill-coef 0.01" "GraphOPD: graphopd.py" \
       "$smrc --distill-coef 0.01" "UniOPSD: uniopsd.py" "GraphGPO: recipes/graphgpo.py" "${generated[@]}" --out "$out/alfworld" ;;
@@ -55,12 +59,19 @@ for table in "$@"; do
     lab audit "$out/audit" --start --rollouts 96 ;;
   games)
     compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "$smrc --distill-coef 0.01" "UniOPSD: uniopsd.py" \
-      --env alfworld --model models/alfworld-real --data "$games" --updates 24 --tasks-per-update 16 \
-      --minibatch-turns 512 --max-turns 25 --temperature 1.2 --kl-coef 0 --entropy-coef 0 \
-      --invalid-penalty 0 --eval-every 0 --out "$out/games" ;;
+      "${real[@]}" --updates 24 --invalid-penalty 0 --eval-every 0 --out "$out/games" ;;
   searchqa)
-    once warmstart --model HuggingFaceTB/SmolLM2-135M-Instruct --env searchqa --demonstrations 4 --dtype float32 --out "$out/start"
+    once warmstart "${smol[@]}" --dtype float32 --out "$out/start"
     compare grpo.py sdar.py graphopd.py smrc_sd.py uniopsd.py --env searchqa --model "$out/start" --out "$out/searchqa" ;;
+  carry-alfworld)
+    compare "GRPO: grpo.py" "${carried[@]}" --env alfworld --updates 150 --tasks-per-update 16 --minibatch-turns 256 \
+      --learning-rate 2e-4 --eval-every 50 --seeds 5 --out "$out/carry-alfworld" ;;
+  carry-games)
+    compare "GRPO: grpo.py --invalid-penalty 0" "${carried[0]} --invalid-penalty 0" "${carried[1]}" \
+      "${real[@]}" --updates 150 --eval-every 50 --out "$out/carry-games" ;;
+  carry-searchqa)  # ours ran in bfloat16, which a processor with its instructions chooses
+    once warmstart "${smol[@]}" --out "$out/carry-start"
+    compare "GRPO: grpo.py" "${carried[1]}" --env searchqa --model "$out/carry-start" --out "$out/carry-searchqa" ;;
   *)
     echo "There is no table $table." >&2
     exit 2 ;;
