@@ -65,13 +65,6 @@ def test_a_cell_that_no_reply_could_equal_is_refused(tmp_path, row):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("label", ["Total", "GRAND TOTAL", "Sum:"])
-def test_a_summary_row_is_refused(tmp_path, label):
-    (tmp_path / "test.csv").write_text(f"problem,answer\nTotal of 1 and 2?,3\n{label},3")
-    with pytest.raises(InputError, match="line 3: .* summary"):
-        load(tmp_path)
-
-
 def test_a_list_in_a_cell_is_several_answers(tmp_path):
     write_rows(tmp_path / "corpus.jsonl", [{"contents": "x"}])
     (tmp_path / "test.csv").write_text('question,answers\na,"[1961, 1962]"\nb,[sic]')

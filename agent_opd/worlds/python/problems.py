@@ -21,7 +21,6 @@ _NO_MATHS = re.compile(
     re.IGNORECASE,
 )
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{3,} [a-z]{2,} ")
-_SUMMARY = re.compile(r"((grand |sub-?)?totals?|sum|average|mean|count):?", re.IGNORECASE)
 _SHEET_NUMBER = re.compile(r"[-+$€£]?\d+(([.\s'’]\d{3})+(,\d+)?|,\d+)\s?[%$€£]?|\(\d+(\.\d+)?\)")
 
 
@@ -75,8 +74,6 @@ def parse_problem(row: Row, source: str) -> Problem:
         text = Row(row.where, messages[-1]).text("content")
     else:
         text = row.text("question", "problem")
-    if _SUMMARY.fullmatch(text):
-        raise row.error(f"{text!r} looks like a spreadsheet's summary, and not a problem")
     solution, _, answer = row.text("answer", "reward_model.ground_truth").rpartition("####")
     _check_answer(row, answer.strip())
     calculations = re.findall(r"<<([\d.+\-*/() ]+)=[^<>]*>>", solution)
