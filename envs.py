@@ -170,7 +170,8 @@ class AlfWorld(Env):
         "gpu": {"max_turns": 30, "max_prompt_tokens": 1024, "stop_at_action": True}
         | {"eval_tasks": 0},  # all 140 seen games, as published results do
         "generated": {"max_turns": 15},
-        "tiny": {"updates": 72, "eval_every": 24, "save_every": 12},
+        "tiny": {"updates": 36, "eval_every": 12, "save_every": 6, "learning_rate": 2e-4}
+        | {"tasks_per_update": 32, "group_size": 4, "minibatch_turns": 256},
     }
 
     @classmethod

@@ -15,11 +15,14 @@ grpo="GRPO: grpo.py --no-divide-by-std --invalid-penalty 0.1"
 gigpo="GiGPO: grpo.py --gigpo --gamma 0.7"
 smrc="SMRC-SD: smrc_sd.py"
 informed="graphopd.py --teacher privileged --teacher-rate 0 --distill-coef 1 --mask-turns 2 --ablation"
-generated=(--env alfworld --updates 12 --kl-coef 0.01 --entropy-coef 0.001 --eval-every 0 --seeds 5)
+short=(--env alfworld --updates 12 --tasks-per-update 8 --group-size 8 --minibatch-turns 64 --learning-rate 1e-4)
 carried=("GraphOPD: graphopd.py --distill-coef 0.5" "$smrc --distill-coef 1 --teacher-rate 0")
 real=(--env alfworld --model models/alfworld-real --data "$games" --tasks-per-update 16 --minibatch-turns 512
   --max-turns 25 --temperature 1.2 --kl-coef 0 --entropy-coef 0)
-smol=(--model HuggingFaceTB/SmolLM2-135M-Instruct --env searchqa --demonstrations 4)
+smol() {
+  once warmstart --model HuggingFaceTB/SmolLM2-135M-Instruct --env searchqa --demonstrations 4 --dtype float32 --out "$out/start"
+  compare "$@" --env searchqa --model "$out/start" --out "$out/searchqa"
+}
 
 for table in "$@"; do
   case "$table" in
@@ -53,25 +56,24 @@ for table in "$@"; do
     workshop "UniOPSD: uniopsd.py" "uniopsd.py --"{"u 0.5","weights invvar","weights no_teacher","context other_task"} --seeds 10 ;;
   alfworld)
     compare "GRPO: grpo.py" "GiGPO: grpo.py --gigpo" "SDAR: sdar.py --distill-coef 0.01" "GraphOPD: graphopd.py" \
-      "$smrc --distill-coef 0.01" "UniOPSD: uniopsd.py" "GraphGPO: recipes/graphgpo.py" "${generated[@]}" --out "$out/alfworld" ;;
+      "$smrc --distill-coef 0.01" "UniOPSD: uniopsd.py" "GraphGPO: recipes/graphgpo.py" \
+      "${short[@]}" --kl-coef 0.01 --entropy-coef 0.001 --eval-every 0 --seeds 5 --out "$out/alfworld" ;;
   audit)
-    python graphopd.py --preset laptop --updates 1 --requeue --out "$out/audit"
+    python graphopd.py --preset laptop "${short[@]}" --updates 1 --requeue --out "$out/audit"
     lab audit "$out/audit" --start --rollouts 96 ;;
   games)
     compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "$smrc --distill-coef 0.01" "UniOPSD: uniopsd.py" \
       "${real[@]}" --updates 24 --invalid-penalty 0 --eval-every 0 --out "$out/games" ;;
   searchqa)
-    once warmstart "${smol[@]}" --dtype float32 --out "$out/start"
-    compare grpo.py sdar.py graphopd.py smrc_sd.py uniopsd.py --env searchqa --model "$out/start" --out "$out/searchqa" ;;
+    smol "GRPO: grpo.py" sdar.py graphopd.py smrc_sd.py uniopsd.py ;;
   carry-alfworld)
-    compare "GRPO: grpo.py" "${carried[@]}" --env alfworld --updates 150 --tasks-per-update 16 --minibatch-turns 256 \
-      --learning-rate 2e-4 --eval-every 50 --seeds 5 --out "$out/carry-alfworld" ;;
+    compare "GRPO: grpo.py" "${carried[@]}" --env alfworld --updates 150 --tasks-per-update 16 --group-size 8 \
+      --minibatch-turns 256 --learning-rate 2e-4 --eval-every 50 --seeds 5 --out "$out/carry-alfworld" ;;
   carry-games)
     compare "GRPO: grpo.py --invalid-penalty 0" "${carried[0]} --invalid-penalty 0" "${carried[1]}" \
       "${real[@]}" --updates 150 --eval-every 50 --out "$out/carry-games" ;;
-  carry-searchqa)  # ours ran in bfloat16, which a processor with its instructions chooses
-    once warmstart "${smol[@]}" --out "$out/carry-start"
-    compare "GRPO: grpo.py" "${carried[1]}" --env searchqa --model "$out/carry-start" --out "$out/carry-searchqa" ;;
+  carry-searchqa)
+    smol "GRPO: grpo.py" "${carried[@]}" ;;
   *)
     echo "There is no table $table." >&2
     exit 2 ;;
