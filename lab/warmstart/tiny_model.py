@@ -36,9 +36,11 @@ _FOR_WORKSHOP |= {"num_attention_heads": 4, "num_key_value_heads": 4}
 # What generated prompts and replies differ in. The text between is fixed, and so one token.
 _KINDS = [f" {kind}" for kinds in goods.KINDS.values() for kind in kinds]
 _SHOP_WORDS = any_of([*_KINDS, *goods.QUALITIES, *goods.COLOURS, *goods.SIZES])
+# Were a product's id one token, RL would suppress the held-out ones, which it never rewards.
+_ID_PARTS = r"(?<=90{6})\d\d|(?<=90{6}\d\d)\d"
 _SECOND_WORDS = [f" {word}" for word in facts.LAST_NAMES + facts.NOUNS]
 _VARYING = {
-    "webshop": rf"\n- [^\n]*|9\d{{9}}|(?:{_SHOP_WORDS})\b",
+    "webshop": rf"\n- [^\n]*|{_ID_PARTS}|(?:{_SHOP_WORDS})\b",
     "searchqa": any_of([*facts.FIRST_NAMES, *facts.ADJECTIVES, *facts.TOWNS, *_SECOND_WORDS]),
     "workshop": rf"Goal: \w+|{any_of(workshop.ACTIONS)}| (?:{any_of(workshop.ACTIONS.values())})\b",
     "python": r"\d\d?",
