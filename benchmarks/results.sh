@@ -19,9 +19,9 @@ short=(--env alfworld --updates 12 --tasks-per-update 8 --group-size 8 --minibat
 carried=("GraphOPD: graphopd.py --distill-coef 0.5" "$smrc --distill-coef 1 --teacher-rate 0")
 real=(--env alfworld --model models/alfworld-real --data "$games" --tasks-per-update 16 --minibatch-turns 512
   --max-turns 25 --temperature 1.2 --kl-coef 0 --entropy-coef 0)
-smol() {
-  once warmstart --model HuggingFaceTB/SmolLM2-135M-Instruct --env searchqa --demonstrations 4 --dtype float32 --out "$out/start"
-  compare "$@" --env searchqa --model "$out/start" --out "$out/searchqa"
+smol() {  # the first argument is the dtype
+  once warmstart --model HuggingFaceTB/SmolLM2-135M-Instruct --env searchqa --demonstrations 4 --dtype "$1" --out "$out/start-$1"
+  compare "${@:2}" --env searchqa --model "$out/start-$1" --out "$out/searchqa-$1"
 }
 
 for table in "$@"; do
@@ -65,7 +65,7 @@ for table in "$@"; do
     compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "$smrc --distill-coef 0.01" "UniOPSD: uniopsd.py" \
       "${real[@]}" --updates 24 --invalid-penalty 0 --eval-every 0 --out "$out/games" ;;
   searchqa)
-    smol "GRPO: grpo.py" sdar.py graphopd.py smrc_sd.py uniopsd.py ;;
+    smol float32 "GRPO: grpo.py" sdar.py graphopd.py smrc_sd.py uniopsd.py ;;
   carry-alfworld)
     compare "GRPO: grpo.py" "${carried[@]}" --env alfworld --updates 150 --tasks-per-update 16 --group-size 8 \
       --minibatch-turns 256 --learning-rate 2e-4 --eval-every 50 --seeds 5 --out "$out/carry-alfworld" ;;
@@ -73,7 +73,8 @@ for table in "$@"; do
     compare "GRPO: grpo.py --invalid-penalty 0" "${carried[0]} --invalid-penalty 0" "${carried[1]}" \
       "${real[@]}" --updates 150 --eval-every 50 --out "$out/carry-games" ;;
   carry-searchqa)
-    smol "GRPO: grpo.py" "${carried[@]}" ;;
+    smol float32 "GRPO: grpo.py" "${carried[0]}"
+    smol bfloat16 "GRPO: grpo.py" "${carried[1]}" ;;
   *)
     echo "There is no table $table." >&2
     exit 2 ;;
