@@ -24,6 +24,9 @@ T = TypeVar("T")
 _PAPERS = {"data": "official", "exact_actions": False}  # defaults of all four environments
 # A start that was stopped early is unsure of every token. At temperature 1 it would never win.
 _STOPPED_EARLY = {"temperature": 0.4, "invalid_penalty": 0.0, "minibatch_turns": 128}
+# Where most groups tie, more tasks teach more than more attempts at each do.
+_SMALL_GROUPS: dict[str, float] = {"tasks_per_update": 32, "group_size": 4}
+_SMALL_GROUPS |= {"minibatch_turns": 256, "learning_rate": 2e-4}
 BUILT_IN = {  # by the name that --env takes; a new one may lie in a folder of worlds/
     "alfworld": "envs:AlfWorld",
     "webshop": "envs:WebShop",
@@ -170,8 +173,7 @@ class AlfWorld(Env):
         "gpu": {"max_turns": 30, "max_prompt_tokens": 1024, "stop_at_action": True}
         | {"eval_tasks": 0},  # all 140 seen games, as published results do
         "generated": {"max_turns": 15},
-        "tiny": {"updates": 36, "eval_every": 12, "save_every": 6, "learning_rate": 2e-4}
-        | {"tasks_per_update": 32, "group_size": 4, "minibatch_turns": 256},
+        "tiny": _SMALL_GROUPS | {"updates": 36, "eval_every": 12, "save_every": 6},
     }
 
     @classmethod
@@ -396,6 +398,7 @@ class PythonTool(_ToolUse):
     )
     threads = 4
     default_settings = _tool_settings(max_turns=6, history=6)
+    default_settings["tiny"] |= _SMALL_GROUPS | {"updates": 50, "eval_every": 25}
 
     @classmethod
     def from_settings(cls, settings: Any, folder_name: str = "") -> Env:

@@ -6,6 +6,8 @@ import inspect
 import json
 import re
 import shlex
+import subprocess
+import sys
 from dataclasses import fields
 
 import pytest
@@ -212,3 +214,19 @@ def test_every_loop_holds_grpos_lines_in_order(script):
 
     remaining = iter(lines(script.main))
     assert [line for line in lines(grpo.main) if line not in remaining] == []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
+def test_the_results_tables_exist_and_their_comparisons_parse(tmp_path, monkeypatch, capsys):
+    script = ROOT / "benchmarks" / "results.sh"
+    tables = re.findall(r"\*\*`([\w-]+)`\*\*", read(ROOT / "docs" / "results.md"))
+    assert set(tables) == set(re.findall(r"^  ([\w-]+)\)", read(script), re.MULTILINE))
+
+    monkeypatch.chdir(tmp_path)
+    echoing = 'python() { printf "%s\\t" "$@"; echo; }; source "$0"'
+    printed = subprocess.check_output(["bash", "-c", echoing, script, *tables], text=True)
+    called = [line.rstrip().split("\t") for line in printed.splitlines()]
+    comparisons = [words[2:] for words in called if words[2] == "compare"]
+    for words in comparisons:
+        lab([*words, "--commands", "--model", "tiny", "--data", "generated"])
+    assert len(capsys.readouterr().out.splitlines()) > len(comparisons) >= len(tables) - 2
