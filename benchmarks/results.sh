@@ -64,8 +64,6 @@ for table in "$@"; do
   games)
     compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "$smrc --distill-coef 0.01" "UniOPSD: uniopsd.py" \
       "${real[@]}" --updates 24 --invalid-penalty 0 --eval-every 0 --out "$out/games" ;;
-  searchqa)
-    smol float32 "GRPO: grpo.py" sdar.py graphopd.py smrc_sd.py uniopsd.py ;;
   carry-alfworld)
     compare "GRPO: grpo.py" "${carried[@]}" --env alfworld --updates 150 --tasks-per-update 16 --group-size 8 \
       --minibatch-turns 256 --learning-rate 2e-4 --eval-every 50 --seeds 5 --out "$out/carry-alfworld" ;;
