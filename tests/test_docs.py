@@ -194,7 +194,7 @@ def test_the_pages_environment_keeps_case_and_has_a_graph(tmp_path):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-@pytest.mark.parametrize("preset, rate", [("laptop", 0.0001), ("paper", 1e-06)])
+@pytest.mark.parametrize("preset, rate", [("laptop", 0.0002), ("paper", 1e-06)])
 def test_help_explains_every_flag_with_the_presets_default(script, preset, rate, capsys):
     with pytest.raises(SystemExit) as stop:
         parse_settings(script.Settings, ["--preset", preset, "--help"])

@@ -75,7 +75,7 @@ def test_cuda_brings_the_gpu_preset_and_only_recent_cards_bfloat16(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert parse() == ("gpu", 16, 1e-5) and parse("--lora-rank", "0") == ("gpu", 0, 1e-6)
-    assert parse("--device", "cpu") == parse("--model", "tiny") == ("laptop", 0, 1e-4)
+    assert parse("--device", "cpu") == parse("--model", "tiny") == ("laptop", 0, 2e-4)
     for capability, expected in [((7, 5), False), ((8, 0), True)]:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, x=capability: x)
         assert loading.uses_bfloat16(small(), torch.device("cuda")) == expected
