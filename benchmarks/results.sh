@@ -41,9 +41,10 @@ for table in "$@"; do
   imitation)
     once warmstart --env workshop --model models/workshop --no-reading --steps 1000 --learning-rate 1e-3 --out "$out/imitation"
     once evaluate --env workshop --model "$out/imitation" --out "$out/imitation-test" ;;
-  reading)  # after `graphopd`
+  reading)
+    python grpo.py --env workshop --preset laptop --requeue --out "$out/grpo"
     once warmstart --env workshop --data walks --steps 400 --out "$out/poor-reader"
-    for model in models/workshop "$out/poor-reader" "$out/workshop/arms/grpo.py/seed0/model"; do
+    for model in models/workshop "$out/poor-reader" "$out/grpo/model"; do
       once teacher --env workshop --model "$model" --tasks 136 --out "$out/teacher-${model##*/}"
     done
     compare "$grpo" "$smrc" --env workshop --model "$out/poor-reader" --seeds 10 --out "$out/reading" ;;
