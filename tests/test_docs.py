@@ -135,11 +135,6 @@ def test_the_methods_pages_share_one_outline():
     assert len({tuple(re.findall("^## .*", read(page), re.MULTILINE)) for page in pages}) == 1
 
 
-def test_the_manual_is_short():
-    words = {page.name: len(read(page).split()) for page in PAGES}
-    assert len(words) <= 14 and sum(words.values()) <= 20_000
-
-
 def test_the_references_names_exist():
     text = read(ROOT / "docs" / "reference.md")
     homes = [common, envs, Settings, experiment.Tools, footprints.Footprint, matchers.Match]

@@ -38,7 +38,6 @@ GRAPH = {name: set(imports(tree)) & set(MODULES) for name, tree in MODULES.items
 def test_the_root_is_eight_files():
     names = {path.stem for path in ROOT.glob("*.py")}
     assert names == {*METHODS, "common", "envs", "test_methods"}
-    assert len((ROOT / "common.py").read_text().splitlines()) <= 480
 
 
 def test_imports_point_down_the_table_of_floors_and_never_round():

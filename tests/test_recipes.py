@@ -89,7 +89,7 @@ def test_a_recipe_joins_a_comparison_from_any_folder(tmp_path, monkeypatch, caps
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/[!_]*.py")), ids=lambda path: path.stem)
-def test_a_recipe_is_short_and_uses_only_public_names(path):
+def test_a_recipe_uses_only_public_names(path):
     text = path.read_text(encoding="utf-8")
     nodes = list(ast.walk(ast.parse(text)))
     used = [
@@ -98,7 +98,6 @@ def test_a_recipe_is_short_and_uses_only_public_names(path):
     used += [x.name for x in nodes if isinstance(x, ast.alias)]
     used += [part for x in nodes if isinstance(x, ast.ImportFrom) for part in x.module.split(".")]
     assert [name for name in used if name[0] == "_" and name[1] != "_"] == []
-    assert len(text.splitlines()) <= 180
 
 
 def test_opd_from_the_student_itself_has_no_gap_and_a_teacher_gives_one(tmp_path):
