@@ -109,6 +109,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
             dtype=torch.float32,  # in bfloat16, steps of 1e-6 would be rounded away
             device_map={"": "cpu" if narrow_base else device},  # it may fit only once narrowed
             use_safetensors=True,
+            use_kernels=False,  # the hub's kernels are remote code, and some have no backward pass
             trust_remote_code=False,
             output_loading_info=True,
         )

@@ -4,7 +4,9 @@ import heapq
 import json
 import math
 import shlex
+import shutil
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -105,6 +107,21 @@ def check_prompts_fit(chat: Chat, env: Env, tasks: list[Task], settings: Setting
     room = limit - len(first_prompt(largest).ids) + tokens(largest)
     for task in heapq.nlargest(4, (task for task in tasks if size[task] > room), key=tokens):
         first_prompt(task)
+
+
+def disk_warning(policy: Policy, folder: Path) -> str:
+    """Empty if the run will fit. The old checkpoint stays until the new one is whole."""
+    checkpoint = 3 * sum(weight.nbytes for weight in policy.weights)  # with AdamW's two moments
+    final_model = 4 * policy.model.num_parameters()  # in float32
+    needed = 2 * checkpoint + final_model
+    existing = next(path for path in (folder.resolve() / "run").parents if path.exists())
+    free = shutil.disk_usage(existing).free
+    if needed <= free:
+        return ""
+    return (
+        f"Warning: the run needs {needed / 2**30:.1f} GiB of disk, and {existing} has only "
+        f"{free / 2**30:.1f} free. Make room, or change --out."
+    )
 
 
 def format_warning(valid_share: float, settings: Settings) -> str:

@@ -23,7 +23,6 @@ import common
 from agent_opd import (
     checks,
     console,
-    estimate,
     fingerprints,
     loading,
     memory,
@@ -47,6 +46,7 @@ from envs import Env, Task
 State = dict[str, Any]  # what a method carries from one update to the next; the checkpoint holds it
 GRAD_RATIO = {"distill/grad_ratio": "the distillation gradient over GRPO's"}
 _LOGGED_GROUPS = 4
+_LARGE_MODEL = 100_000_000  # parameters
 _STOPPED = "Stopped. The same command continues, a script's with --resume --out FOLDER."
 
 
@@ -92,7 +92,7 @@ def _users_cause(error: Exception) -> str:
     if isinstance(error, InputError):
         return str(error)
     if memory.is_out_of_memory(error):
-        return f"out of memory. {estimate.LESS_MEMORY}"
+        return f"out of memory. {memory.LESS_MEMORY}"
     # A script unpacks what credit() returns before Run.check can see it.
     line = traceback.extract_tb(error.__traceback__)[-1].line or ""
     return checks.RETURN_A_PAIR if "unpack" in str(error) and "= credit(" in line else ""
@@ -180,12 +180,8 @@ class Run:
     def _load_models(self, device: torch.device) -> dict[str, str]:
         """Returns their fingerprints."""
         start = self.folder.starting_model(self.settings)
-        needs = estimate.plan(start, device, self.env, self._eval_tasks)
-        self._large = needs is not None
-        if needs:
-            console.say(estimate.report(needs, device, self.folder.path))
         self.policy = Policy(*common.load_model(start, device), self.settings)
-        self.policy.rollout_batch = needs.rows if needs else start.rollout_batch
+        self.say_once(checks.disk_warning(self.policy, self.folder.path))
         self.tools = Tools(self.env, self.policy, self.settings)
         prints = {"start": fingerprints.of_weights(self.policy)}
         if getattr(start, "teacher_model", ""):
@@ -203,8 +199,6 @@ class Run:
         """Their numbers, from 1 or from where the run was stopped. Each gets a seed of its own.
         Before update 1, the starting model is evaluated."""
         settings = self.settings
-        if (rows := self.policy.rollout_batch) < settings.rollout_batch:
-            console.say(f"To fit in memory, {rows} episodes play side by side.")
         if self._update == 0:
             self._record({"update": 0} | self._evaluate())
         hidden = True if parallel.rank() else None  # None: hidden unless on a terminal
@@ -260,7 +254,8 @@ class Run:
         model only the last eighth of the weights is measured, which saves two backward passes."""
         if micro.probe:
             weights = self.policy.weights
-            weights = weights[-len(weights) // 8 :] if self._large else weights
+            if self.policy.model.num_parameters() > _LARGE_MODEL:
+                weights = weights[-len(weights) // 8 :]
             grpo, extra = (_gradient_norm(weights, loss) for loss in (grpo_loss, extra_loss))
             self._metrics |= {"distill/grad_norm": extra, "distill/grpo_grad_norm": grpo}
             if grpo:  # 0 if all of the probe's groups tie

@@ -5,13 +5,31 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM
 
 from agent_opd import console
 
 CHUNK_LOGITS = 1 << 26  # 256 MB in float32: 441 positions of Qwen's vocabulary
+LESS_MEMORY = (
+    "Lower --rollout-batch (generation) or --micro-batch (training), or add "
+    "--gradient-checkpointing; --resume accepts these. In a new run, you can also lower "
+    "--max-prompt-tokens and --max-new-tokens, or train adapters with --lora-rank 16."
+)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available
+
+
+def parameter_count(config: Any) -> int:
+    with torch.device("meta"):  # shapes without storage
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -84,6 +84,8 @@ def layers(cls: Any, shared: type, preset: str, flags: Layer) -> list[Layer]:
         (tiny, _TINY_MODEL),
         (as_shipped, (_NO_PASS_FOR_TIES if family in BUILT_IN else {}) | of_env["tiny"]),
         (pretrained, _PRETRAINED_ON_LAPTOP | {"gradient_checkpointing": little_memory}),
+        # A GPU that runs out of memory halves its batch, but a CPU's process is simply killed.
+        (not tiny and (laptop or chosen["device"] == "cpu"), {"rollout_batch": 16}),
         (pretrained and generated, _NO_PASS_FOR_TIES),  # the only tasks that we tuned on
         (pretrained and generated and family == "searchqa", {"micro_batch": 12}),  # short prompts
     ]

@@ -18,8 +18,7 @@ _USAGE = """usage: python -m lab COMMAND [--help]
   audit      whether a credit rule finds the turns that decided an episode
   compare    train scripts over several seeds, and tell differences from noise
   warmstart  teach a model an environment by imitation, or make a tiny one
-  teacher    whether a model reads privileged text, and so can be its own teacher
-  check      try a preset on this machine in a few minutes, before a long job"""
+  teacher    whether a model reads privileged text, and so can be its own teacher"""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -54,11 +53,6 @@ def main(argv: Sequence[str]) -> None:
             from lab import teacher
 
             teacher.teacher(teacher.parse(arguments))
-        case "check":
-            from lab.check import command as check
-
-            if not check.check(check.parse(arguments)):
-                sys.exit(1)
         case "-h" | "--help":
             print(_USAGE)
         case _:

@@ -5,22 +5,22 @@ import inspect
 import json
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, make_dataclass, replace
+from dataclasses import asdict, dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import tyro
 from tqdm import trange
 
-from agent_opd import card, console, estimate, loading, outputs, runconfig
+from agent_opd import card, console, loading, outputs, runconfig
 from agent_opd.checks import format_warning
 from agent_opd.env_loading import make_env
 from agent_opd.experiment import evaluation_subset, play_once, reseed
 from agent_opd.settings import AnySettings, Settings, parse_settings
 from agent_opd.tools import frozen_policy
 from agent_opd.worlds import InputError, user_path
-from common import Episode, Policy, turns_of
-from envs import BUILT_IN, Env, Task
+from common import Episode, turns_of
+from envs import BUILT_IN
 from lab.intervals import success_over_tasks
 
 PLAYING = (  # the shared settings that matter without training
@@ -105,7 +105,7 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
 def _play(settings: Evaluation) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     env = make_env(settings)
     tasks = evaluation_subset(env.tasks(settings.eval_split), settings.eval_tasks)
-    policy = untrained_policy(settings, env, tasks)
+    policy = frozen_policy(settings, loading.choose_device(settings.device))
     console.say(
         f"model {settings.model}, env {settings.env}, data {settings.data}, "
         f"engine {settings.engine}, device {policy.model.device}"
@@ -126,15 +126,6 @@ def _play(settings: Evaluation) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         "won": {task.id: [play[i].won for play in plays] for i, task in enumerate(tasks)},
     }
     return result, [_transcript(e, n) for n, play in enumerate(plays) for e in play]
-
-
-def untrained_policy(settings: Settings, env: Env, tasks: list[Task]) -> Policy:
-    device = loading.choose_device(settings.device)
-    # Of what a run needs, that with the smallest adapter comes closest to training nothing.
-    needs = estimate.plan(replace(settings, lora_rank=1, dtype="float32"), device, env, tasks)
-    policy = frozen_policy(settings, device)
-    policy.rollout_batch = needs.rows if needs else settings.rollout_batch
-    return policy
 
 
 def settings_record(settings: Settings, names: Sequence[str]) -> dict[str, Any]:

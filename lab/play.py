@@ -17,12 +17,14 @@ from agent_opd.chat import Prompt
 from agent_opd.console import say
 from agent_opd.env_loading import make_env
 from agent_opd.experiment import reseed
+from agent_opd.loading import choose_device
 from agent_opd.settings import Settings, make_settings
 from agent_opd.stepping import Worlds
+from agent_opd.tools import frozen_policy
 from agent_opd.worlds import InputError
 from common import Credit, Credits, Episode, Turn
 from envs import Env, Observation, Task
-from lab.evaluate import PLAYING, parse_for_play, untrained_policy
+from lab.evaluate import PLAYING, parse_for_play
 from lab.opinions import WARM_BATCHES, fusion_is_off, opinions
 from lab.scripts import Rule, load_script
 from lab.warmstart.lessons import reply_for, thought_in
@@ -87,7 +89,8 @@ class _Game:
         self.settings, self.env = settings, make_env(settings)
         self.task = _chosen(self.env.tasks(settings.eval_split), settings)
         lacks_model = _lacks_model(settings)
-        self.policy = None if lacks_model else untrained_policy(settings, self.env, [self.task])
+        device = choose_device(settings.device)
+        self.policy = None if lacks_model else frozen_policy(settings, device)
         shared: dict[str, Any] = {name: getattr(settings, name) for name in _SHARED}
         shared["updates"] = 0  # nothing is trained, so no rule asks for several mini-batches
         if self.policy:

@@ -13,13 +13,15 @@ from agent_opd.chat import Prompt
 from agent_opd.checks import format_warning
 from agent_opd.env_loading import make_env
 from agent_opd.experiment import evaluation_subset, reseed
+from agent_opd.loading import choose_device
 from agent_opd.settings import Settings
 from agent_opd.stepping import Worlds
 from agent_opd.tasks import in_drawn_order
+from agent_opd.tools import frozen_policy
 from agent_opd.worlds import InputError, user_path
 from common import Policy, Turn
 from envs import Env, Observation, Task
-from lab.evaluate import PLAYING, parse_for_play, settings_record, untrained_policy, with_interval
+from lab.evaluate import PLAYING, parse_for_play, settings_record, with_interval
 from lab.intervals import Estimate, bootstrap, success_over_tasks
 from lab.privileged import KINDS, Privileged, replay, swapped
 from lab.warmstart.lessons import reply_for, thought_in
@@ -132,7 +134,8 @@ def teacher(settings: Check) -> dict[str, Any]:
     settings.require("out", bool(settings.out), "a new folder")
     with outputs.new_folder(folder := user_path(settings.out)):
         trial = _Trial(make_env(settings), settings)
-        result = _measure(untrained_policy(settings, trial.env, list(trial.walks)), trial)
+        policy = frozen_policy(settings, choose_device(settings.device))
+        result = _measure(policy, trial)
         outputs.write_texts(folder, {"teacher.json": json.dumps(result, indent=1) + "\n"})
     console.say(_describe(result, settings) + f"\nThe results are in {folder}")
     if warning := format_warning(result["valid_share"], settings):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ import grpo
 import sdar
 import smrc_sd
 import uniopsd
+from agent_opd import passes
 from agent_opd.chat import Prompt
 from agent_opd.settings import Settings, make_settings
 from agent_opd.worlds.alfworld.generator import generate_split
@@ -126,6 +128,13 @@ def sample_batch(policy, env=None):
         turn.reply_ids, turn.logprobs = turn.reply_ids[cut], turn.logprobs[cut]
         turn.start_logprobs = turn.start_logprobs[cut]
     return batch
+
+
+def sampling_gap(policy, turns):
+    """For new replies to these prompts: how far generate() and training disagree, on average."""
+    replies = policy.sample([turn.prompt for turn in turns], policy.settings.temperature)
+    scored = policy.score([replace(t, reply_ids=x) for t, x in zip(turns, replies, strict=True)])
+    return (torch.cat(scored) - torch.cat(passes.as_drawn(replies))).abs().mean().item()
 
 
 def nudge(policy, size=0.01):

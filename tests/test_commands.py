@@ -15,10 +15,9 @@ from tests.helpers import ROOT
 from tests.test_docs import PAGES, blocks, commands, tutorial_rule
 
 # What sets up the project, or needs a GPU, a download or what a download made.
-# test_check.py runs `lab check`.
 ELSEWHERE = re.compile(
     r"^(make|source|pip|accelerate) |--preset (gpu|paper)(?!.*--help)|SmolLM|runs/start\b"
-    r"|official|lab check"
+    r"|official"
 )
 TRAINING = "--tasks-per-update 2 --group-size 2 --max-turns 3 --minibatch-turns 4 --eval-tasks 2"
 SMALLER = {

@@ -22,7 +22,6 @@ from agent_opd.env_loading import make_env
 from agent_opd.settings import Settings, flag, parse_settings
 from lab import evaluate, play, teacher
 from lab.__main__ import main as lab
-from lab.check import command as check
 from lab.scripts import load_script
 from recipes import dapo, graphgpo, opd, rlsd, skill_sd, vine
 from tests.helpers import ROOT, SCRIPTS, distance, make_episode, make_turn, read_log, train
@@ -70,7 +69,6 @@ def test_flags_exist(page):
     classes = [
         evaluate.Evaluation,
         teacher.Check,
-        check.Check,
         play.Play,
         *(x.Settings for x in SCRIPTS),
     ]

@@ -1,7 +1,7 @@
-"""Fitting a GPU: presets, LoRA, bfloat16, checkpointing, chunks and the estimate, on a CPU."""
+"""Fitting a GPU: presets, LoRA, bfloat16, checkpointing and chunks, on a CPU."""
 
 import shutil
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,10 +16,8 @@ import grpo
 import sdar
 import smrc_sd
 import uniopsd
-from agent_opd import estimate, loading, memory
-from agent_opd.settings import make_settings, parse_settings
-from envs import BUILT_IN
-from lab.check.stand_in import SHAPES
+from agent_opd import loading, memory
+from agent_opd.settings import parse_settings
 from tests.helpers import (
     SCRIPTS,
     distance,
@@ -234,50 +232,24 @@ def test_any_sizes_train_on_every_turn_once(tmp_path, monkeypatch, sizes):
     assert len(played) == sizes[0] * sizes[1] and max(map(len, generated)) <= sizes[4]
 
 
-@pytest.mark.parametrize("lora_rank, dtype", [(0, "float32"), (0, "bfloat16"), (4, "bfloat16")])
-def test_the_estimate_counts_what_stays_resident(models, lora_rank, dtype):
-    settings = small(model=models["qwen3"], lora_rank=lora_rank, dtype=dtype)
-    policy = load_policy(settings)
-    policy.forward(common.turns_of(sample_batch(policy))).logprobs.sum().backward()
-    policy.step()
-    held = [*policy.model.parameters(), *policy.start.model.parameters()]
-    held += [
-        state[key] for state in policy.optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")
-    ]
-    needs = estimate.needs(loading.load_config(settings), settings, dtype == "bfloat16", lora_rank)
-    assert needs.resident == sum({x.data_ptr(): x.nbytes for x in held}.values())
-
-
-def test_a_large_model_is_announced_before_it_loads_and_no_memory_names_the_flags(
-    models, refusal, capsys, monkeypatch, tmp_path
-):
-    settings = small(model=models["qwen2"])
-    monkeypatch.setattr(estimate, "free_bytes", lambda _: 1)
-    monkeypatch.setattr(estimate, "LARGE", 0)
+def test_running_out_of_memory_names_the_flags(refusal, monkeypatch):
     monkeypatch.setattr(common, "load_model", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 8, 1))
-    with pytest.raises(RuntimeError):
-        grpo.main(settings)
-    printed = capsys.readouterr().out
-    assert "Expected peak" in printed and printed.count("Warning") == 2
-    message = refusal("--model", models["qwen2"])
+    message = refusal()
     assert "out of memory" in message and "--micro-batch" in message
 
 
-def test_the_presets_fit_their_cards_by_the_estimate():
-    def gibibytes(model, preset, bfloat16=True, **chosen):
-        every = (make_settings(graphopd.Settings, preset, env=env, **chosen) for env in BUILT_IN)
-        every = (replace(x, rollout_batch=8) for x in every)  # a run lowers it to what fits
-        return (
-            max(
-                estimate.needs(SHAPES[f"Qwen/{model}"], x, bfloat16, x.lora_rank).peak
-                for x in every
-            )
-            / 2**30
-        )
+@pytest.mark.parametrize("free, warns", [(1_000_000, True), (1_000_000_000, False)])
+def test_a_disk_that_is_too_small_is_named_at_the_start(tmp_path, monkeypatch, capsys, free, warns):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    train(grpo, tmp_path)
+    assert ("GiB of disk" in capsys.readouterr().out) == warns
 
-    assert gibibytes("Qwen3-1.7B", "gpu", bfloat16=False) < 14.5  # a T4 has 15.0
-    assert (
-        gibibytes("Qwen2.5-3B-Instruct", "paper") < 78
-        and gibibytes("Qwen2.5-7B-Instruct", "paper", lora_rank=16) < 78
-    )
+
+def test_a_pretrained_model_plays_few_episodes_at_once_on_a_cpu():
+    def rollout_batch(flags):
+        return parse_settings(grpo.Settings, flags.split()).rollout_batch
+
+    assert rollout_batch("--preset gpu") == rollout_batch("--preset laptop") == 128
+    assert rollout_batch("--preset gpu --device cpu") == 16
+    assert rollout_batch("--preset laptop --model some/model") == 16
+    assert rollout_batch("--preset gpu --device cpu --rollout-batch 64") == 64

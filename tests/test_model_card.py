@@ -15,7 +15,6 @@ from agent_opd.runconfig import read_config
 from agent_opd.settings import parse_settings
 from agent_opd.worlds import InputError
 from lab import evaluate, teacher
-from lab.check import command as check
 from tests.helpers import load_policy, read_log, small, train
 
 
@@ -74,7 +73,7 @@ def test_the_lab_plays_a_model_as_it_was_trained_unless_told_otherwise(tmp_path)
     assert chosen("--env", "workshop") == ("workshop", 0, 10, False)
     assert evaluate.parse(model).seed == 5  # so it repeats the card's score
     assert len({file.stat().st_mode for file in (tmp_path / "model").iterdir()}) == 1
-    assert check.parse(model).env == "alfworld"  # as a script with these flags would train
+
     assert teacher.parse(model).eval_split == "validation"
 
     record = json.loads((file := tmp_path / "model/training.json").read_text())

@@ -3,18 +3,25 @@
 import json
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 import transformers
 
 import common
 import grpo
-from agent_opd import estimate, loading, passes
+from agent_opd import loading, passes
 from agent_opd.chat import Prompt
-from agent_opd.settings import Settings, make_settings, parse_settings
-from envs import SearchQA
-from lab.check.command import sampling_gap
-from tests.helpers import load_policy, sample_batch, save_random_model, small, take_gradient, train
+from agent_opd.settings import Settings, parse_settings
+from tests.helpers import (
+    load_policy,
+    sample_batch,
+    sampling_gap,
+    save_random_model,
+    small,
+    take_gradient,
+    train,
+)
 
 PROMPTS = [[5, 6, 7, 8, 9, 10], [5, 6, 7, 11], [5, 6, 7, 8, 9, 10], [12, 6], [5, 6, 7, 8]]
 REPLIES = [[20, 21, 22], [20], [20, 21, 23], [24, 25], [9, 10, 20]]
@@ -110,29 +117,9 @@ def test_a_run_keeps_its_dtype_on_another_processor(models, tmp_path, monkeypatc
     assert stored["dtype"] == ("bfloat16" if native else "float32")
 
 
-def test_the_estimate_goes_by_the_tokens_that_a_pass_reads(models, monkeypatch):
-    monkeypatch.setattr(estimate, "LARGE", 0)
-    chosen = {"env": "searchqa", "model": models["qwen3"], "max_prompt_tokens": 3000}
-    settings, env = make_settings(Settings, **chosen), SearchQA()
-    tasks, config, asked = env.tasks("validation"), loading.load_config(settings), []
-    needs = estimate.needs
-    monkeypatch.setattr(estimate, "needs", lambda *x: asked.append(x) or needs(*x))
-    planned = estimate.plan(settings, torch.device("cpu"), env, tasks)
-    prompts = sorted(estimate._real_prompts(settings, loading.open_chat(settings), env, tasks))
-    model, size = load_policy(settings).model, settings.micro_batch
-    trees = (passes._tree(model, prompts[k : k + size]) for k in range(0, len(prompts), size))
-    read = max(len({place for path in tree.paths for place in path}) for tree in trees)
-    assert 1 / 1.4 < asked[-1][-1] * size / read < 1.4
-    env.reference_path = lambda task: None
-    at_the_limit = estimate.plan(settings, torch.device("cpu"), env, tasks)
-    assert (
-        at_the_limit.training == needs(config, settings, False, 0).training > 3 * planned.training
-    )
-
-
 @pytest.mark.parametrize("gibibytes, recomputes", [(8, True), (16, False)])
 def test_a_laptop_recomputes_layers_only_with_little_memory(monkeypatch, gibibytes, recomputes):
-    memory = estimate.psutil.virtual_memory()._replace(total=gibibytes << 30)
+    memory = psutil.virtual_memory()._replace(total=gibibytes << 30)
     monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
     flags = ["--preset", "laptop", "--model", "some/model"]
     assert parse_settings(Settings, flags).gradient_checkpointing == recomputes

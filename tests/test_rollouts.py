@@ -8,13 +8,11 @@ from peft.tuners.lora import LoraLayer
 
 import common
 import grpo
-from agent_opd import console, estimate, passes, stepping
+from agent_opd import console, passes, stepping
 from agent_opd.chat import Prompt
 from agent_opd.settings import Settings, make_settings, parse_settings
-from envs import BUILT_IN, AlfWorld
-from lab.check.command import sampling_gap
-from lab.check.stand_in import SHAPES
-from tests.helpers import distance, load_policy, nudge, read_log, small, train
+from envs import AlfWorld
+from tests.helpers import distance, load_policy, nudge, read_log, sampling_gap, small, train
 
 PROMPTS = [Prompt("", "", list(range(5, 9 + n))) for n in range(7)]
 
@@ -52,31 +50,6 @@ def test_a_resume_keeps_the_batch_that_memory_had_set(tmp_path, monkeypatch):
     flags = ["--resume", "--out", str(run), "--updates", "3", "--rollout-batch", "5"]
     grpo.main(parse_settings(grpo.Settings, flags))
     assert read_log(run)[-1]["train/rollout_batch"] == 5
-
-
-def test_a_large_models_batch_is_sized_to_the_free_memory(models, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(estimate, "LARGE", 0)
-    monkeypatch.setattr(estimate, "free_bytes", lambda _: 1)
-    asked = with_memory_for(100, monkeypatch)
-    train(grpo, tmp_path, model=models["qwen3"])
-    assert set(asked) == {1} == {read_log(tmp_path)[-1]["train/rollout_batch"]}
-    assert "To fit in memory" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("env", BUILT_IN)
-@pytest.mark.parametrize("gibibytes, bfloat16", [(14.5, False), (14.5, True), (39, True)])
-def test_the_gpu_preset_takes_the_largest_batch_that_fits(env, gibibytes, bfloat16):
-    def with_batch(rows):
-        settings = make_settings(Settings, "gpu", env=env, rollout_batch=rows)
-        return estimate.needs(config, settings, bfloat16, 16)
-
-    def share(rows):
-        return with_batch(rows).peak / free
-
-    settings, free = make_settings(Settings, "gpu", env=env), gibibytes * 2**30
-    config = SHAPES[settings.model]
-    rows = estimate.fitting_batch(with_batch, settings.rollout_batch, free)
-    assert share(rows) < 1 and (rows == settings.rollout_batch or share(rows + 1) > 0.9)
 
 
 def test_a_waiting_episode_takes_a_finished_ones_place(monkeypatch):

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from agent_opd import console, estimate, loading, outputs, runconfig
+from agent_opd import console, loading, memory, outputs, runconfig
 from agent_opd.console import flag
 from agent_opd.experiment import evaluation_subset, play_once, reseed
 from agent_opd.settings import Settings, make_settings
@@ -129,13 +129,13 @@ def _fitted(settings: Settings, choose_rank: bool) -> Settings:
         settings = replace(settings, max_prompt_tokens=positions // 2)  # a teacher needs more
     device = loading.choose_device(settings.device)
     settings = loading.with_dtype(settings, config, device)
-    options = [(0, False), (0, True), (16, True)] if choose_rank else []
-    for rank, checkpointing in options or [(settings.lora_rank, x) for x in (False, True)]:
-        settings = replace(settings, lora_rank=rank, gradient_checkpointing=checkpointing)
-        usual = replace(settings, micro_batch=_PRETRAINED_TURNS, max_prompt_tokens=1024)
-        needs = estimate.needs(config, usual, settings.dtype == "bfloat16", rank)
-        if needs.peak < 0.9 * estimate.free_bytes(device):
-            break
+    # Weights, gradients and AdamW's two moments take 16 bytes a parameter. Unless layers are
+    # recomputed, a batch's activations can take 7 times as much again.
+    to_train_all = 16 * memory.parameter_count(config)
+    free = memory.free_bytes(device)
+    settings = replace(settings, gradient_checkpointing=8 * to_train_all > free)
+    if choose_rank:
+        settings = replace(settings, lora_rank=0 if 1.5 * to_train_all < free else 16)
     if settings.lora_rank:
         console.say(f"Training adapters of rank {settings.lora_rank}, which are then merged.")
     return settings

@@ -1,16 +1,12 @@
 """A preset's model without the network: its architecture at full size, with random weights."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config, Qwen3Config
 
-from agent_opd.own_files import shipped_or_own
-from agent_opd.worlds import InputError
 from envs import Env
 from lab.privileged import replay
 from lab.warmstart.tokenizer import CHAT_TEMPLATE, SPECIAL
@@ -29,22 +25,6 @@ SHAPES = {
         Qwen2Config, 3584, 18944, 28, 28, 4, vocab_size=152_064, tie_word_embeddings=False
     ),
 }
-
-
-def on_this_machine(model: str) -> str | None:
-    """What --model must be to load without the network. None if only a stand-in can be had."""
-    if model == "tiny" or shipped_or_own(model).exists():
-        return model
-    for weights in ("model.safetensors", "model.safetensors.index.json"):  # whole, or in shards
-        with suppress(ValueError):  # no name that the hub allows
-            if isinstance(cached := try_to_load_from_cache(model, weights), str):
-                return str(Path(cached).parent)
-    if model not in SHAPES:
-        raise InputError(
-            f"the model {model} is not on this machine, and the check downloads nothing. Give "
-            f"--model a folder, or fetch it first: hf download {model}"
-        )
-    return None
 
 
 def build(model: str, env: Env, folder: Path) -> str:

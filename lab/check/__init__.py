@@ -1,1 +1,0 @@
-"""lab check: try a preset on this machine before a long job."""
