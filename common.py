@@ -31,6 +31,7 @@ from agent_opd.chat import Chat, Prompt
 from agent_opd.settings import Settings
 from agent_opd.similarity import first_alike
 from agent_opd.stepping import Worlds
+from agent_opd.worlds import InputError
 from envs import Env, Observation, Reference, Task
 
 # 1. Records.
@@ -158,6 +159,7 @@ class Policy:
         snapshot = copy.copy(self)
         snapshot.model = memory.frozen_copy(self.model, self.bfloat16 and may_round)
         snapshot.lagging = None
+        snapshot.weights = []  # those that train
         self.copies.add(snapshot)
         return snapshot
 
@@ -198,7 +200,8 @@ class Policy:
 
         def distribution(rows: slice | Tensor) -> Tensor:
             with self.autocast():
-                logits = self.model.get_output_embeddings()(hidden[rows])  # [rows, V]
+                logits = self.model.get_output_embeddings()(hidden[rows])
+            logits = logits[:, : self.vocabulary]  # [rows, V]; a second model may have more padding
             logits = loading.as_the_model_scales(logits, self.model).float()  # Qwen does not
             return (logits / self.settings.temperature).log_softmax(dim=-1)
 
@@ -240,6 +243,8 @@ class Policy:
 
     def step(self) -> Metrics:
         """One optimiser step, unless the gradient is not finite: that would ruin every weight."""
+        if not self.weights:
+            raise InputError("step() was called on a frozen policy. Only the student trains.")
         parallel.sum_gradients(self.weights)
         norm = torch.nn.utils.clip_grad_norm_(self.weights, self.settings.max_grad_norm)
         finite, rate = bool(norm.isfinite()), self.settings.teacher_rate
@@ -264,12 +269,16 @@ def roll_out(policy: Policy, env: Env, tasks: list[Task], settings: Settings) ->
         for _ in range(settings.group_size)
     ]
     batch = parallel.spread(lambda x: play(policy, env, x, settings.temperature, settings), batch)
-    turns = turns_of(batch)
+    add_logprobs(policy, turns_of(batch))
+    return batch
+
+
+def add_logprobs(policy: Policy, turns: list[Turn]) -> None:
+    """Give turns that were just played their log-probabilities, for the ratio and the KL term."""
     old = passes.as_drawn([t.reply_ids for t in turns]) or policy.score(turns)  # equal, but free
     start = policy.start.score(turns) if policy.start else old
     for turn, logprobs, start_logprobs in zip(turns, old, start, strict=True):
         turn.logprobs, turn.start_logprobs = logprobs, start_logprobs
-    return batch
 
 
 def play(
@@ -326,7 +335,8 @@ def normalise(values: ArrayLike, groups: Sequence[Hashable], divide: bool) -> np
     everything, result = np.array(values, dtype=np.float64), np.zeros(len(groups))
     for rows in members.values():
         x = everything[rows]
-        if x.min() < x.max():  # a tie must give exactly 0, or the division magnifies rounding
+        tied = np.ptp(x) == 0  # a NaN is no tie, and stays a NaN
+        if not tied:  # a tie must give exactly 0, or the division magnifies rounding
             result[rows] = (x - x.mean()) / (x.std(ddof=1) + 1e-6 if divide else 1)
     return result
 

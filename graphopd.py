@@ -17,7 +17,7 @@ what those sources say. The rest is our reconstruction, and may differ from what
 3. The KL estimators (none has beaten GRPO for us), and the mean over episodes in the loss.
 4. A snapshot equals the student until an optimiser step is taken, so an update takes several.
 5. The divergence takes one more pass without gradient, so that an episode may span micro-batches.
-6. The definitions of the ablations, the privileged teacher, and the fading weight.
+6. The definitions of the ablations, the privileged teacher (frozen), and the fading weight.
 7. In the workshop, the laptop preset has ten times the paper's distill_coef.
 Those that all scripts share, as in batching and prompts, are listed in grpo.py. You need neither
 that file nor the shared settings to follow this one; --help shows their values.
@@ -69,6 +69,8 @@ class Settings(SharedSettings):
     mask_turns: int = 5  # turns per episode under topk_kl, topk_graph and random_k
 
     LAPTOP_BY_ENV = {"workshop": {"distill_coef": 0.5}}  # ours, chosen on validation
+    # A live teacher that reads the skills drifts with the student, until both write nonsense.
+    BY_FLAG = {"teacher": {"privileged": {"teacher_rate": 0.0}}}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,6 +87,21 @@ class Settings(SharedSettings):
             most = self.tasks_per_update * self.group_size * self.max_turns
             rule = f"below {most}: with one step per update, the snapshot's term is always zero"
             self.require("minibatch_turns", self.minibatch_turns < most, rule)
+
+    def refuse_unused_flags(self) -> None:
+        super().refuse_unused_flags()
+        ablation = f"with --ablation {self.ablation}"
+        if self.teacher == "snapshot":
+            self.require_defaults("without --teacher privileged", "teacher_rate")
+        if self.ablation not in ("topk_kl", "topk_graph", "random_k"):
+            self.require_defaults(ablation, "mask_turns")
+        if self.ablation not in ("none", "shuffled", "hard"):
+            self.require_defaults(ablation, "structure_weight")
+        of_the_term = ("teacher", "kl_estimator", "fade_updates", "structure_weight")
+        if self.ablation == "gepo_style":
+            self.require_defaults(ablation, *of_the_term, "distill_coef")
+        elif self.distill_coef == 0:
+            self.require_defaults("with --distill-coef 0", *of_the_term, "ablation")
 
     @property
     def estimator(self) -> str:

@@ -50,6 +50,9 @@ class Settings(SharedSettings):
         super().__post_init__()
         self.require_within(0, 1, "gamma", "similarity")
         self.require_within(0, math.inf, "omega")
+
+    def refuse_unused_flags(self) -> None:
+        super().refuse_unused_flags()
         if not self.gigpo:
             self.require_defaults("without --gigpo", "gamma", "omega", "similarity")
 

@@ -49,6 +49,14 @@ class Settings(SharedSettings):
         super().__post_init__()
         self.require_within(0, math.inf, "distill_coef", "fade_updates", "gate_beta", "pg_coef")
 
+    def refuse_unused_flags(self) -> None:
+        super().refuse_unused_flags()
+        if self.distill_coef == 0:
+            self.require_defaults("with --distill-coef 0", "fade_updates", "gate_beta")
+        if self.pg_coef == 0:
+            of_grpo = ("invalid_penalty", "divide_by_std", "clip", "dual_clip")
+            self.require_defaults("with --pg-coef 0", *of_grpo)
+
 
 def credit(
     batch: list[Episode], score: Score, settings: Settings, state: State
@@ -82,6 +90,7 @@ def extra_loss(
 def main(settings: Settings) -> None:
     run = experiment.Run(settings, __file__, experiment.GRAD_RATIO)
     policy, state = run.policy, run.state
+    teacher = policy.teacher
     for update in run.remaining_updates():
         policy.warm_up(update)
         batch = common.roll_out(policy, run.env, run.tasks(update), settings)
@@ -94,7 +103,7 @@ def main(settings: Settings) -> None:
                 student = policy.forward(micro.turns)
                 loss, metrics = common.grpo_loss(student, micro, credits, settings)
                 if settings.distill_coef:
-                    extra, extra_metrics = extra_loss(student, micro, credits, policy, settings)
+                    extra, extra_metrics = extra_loss(student, micro, credits, teacher, settings)
                     extra = common.fade(update, settings.fade_updates) * extra
                     run.compare_gradients(loss, extra, micro)
                     loss, metrics = loss + extra, metrics | extra_metrics

@@ -25,6 +25,8 @@ Rules and settings follow the authors' code; we could not open the paper. Depart
 11. Text after </action> leaves a reply valid, as in the other scripts. On ALFWorld, theirs is not.
 12. --teacher-rate, --fade-updates, --loss and --path are ours. The paper preset uses none of them.
 13. A token whose gap exceeds the clamp of 20 gets no push. In their code it gets the opposite one.
+14. The term includes special tokens, except under the paper preset. Theirs skips them, the end
+    token too, so a student can escape it by ending every reply at once.
 Those that all scripts share, as in batching and prompts, are listed in grpo.py. You need neither
 that file nor the shared settings to follow this one; --help shows their values.
 """
@@ -59,6 +61,7 @@ class Settings(SharedSettings):
     context: Literal["full", "plain", "no_state", "no_candidate"] = "full"  # told on a match
     loss: Literal["sampled", "exact"] = "sampled"  # exact (ours): KL(teacher || student), in full
     path: Literal["own", "other_task"] = "own"  # other_task is our control: a teacher misled
+    skip_special_tokens: bool = True  # leave the end token and its like out of the term
     kl_coef: float = 0.0  # weight of the KL from the starting model; this paper has none
 
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {  # these replace the environments' defaults
@@ -66,14 +69,26 @@ class Settings(SharedSettings):
         "searchqa": {"kl_coef": 0.0},
         "python": {"kl_coef": 0.0},
     }
+    BY_FLAG = {  # departure 14
+        "preset": {"laptop": {"skip_special_tokens": False}, "gpu": {"skip_special_tokens": False}}
+    }
     # On the tiny model the paper's weight gives about 1% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
-    # The term skips the end token, so without a penalty the student escapes into empty replies.
-    LAPTOP_BY_ENV = {"workshop": {"distill_coef": 1.0, "teacher_rate": 0.0, "invalid_penalty": 0.1}}
+    LAPTOP_BY_ENV = {"workshop": {"distill_coef": 1.0, "teacher_rate": 0.0}}
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_within(0, math.inf, "distill_coef", "fade_updates")
+
+    def refuse_unused_flags(self) -> None:
+        super().refuse_unused_flags()
+        if self.distill_coef == 0:
+            of_the_term = ("fade_updates", "loss", "skip_special_tokens")
+            self.require_defaults("with --distill-coef 0", *of_the_term)
+        if self.routing == "unmatched":
+            self.require_defaults("with --routing unmatched", "context")
+        if self.tasks_per_update == 1:
+            self.require_defaults("with one task per update", "path")
 
 
 # 1. State signatures: what a list of actions has achieved, read from their text alone.
@@ -224,8 +239,9 @@ def credit(
     credits = {turn: common.uniform_credit(turn, value) for turn, value in advantages.items()}
     matcher, matches, blocks = matcher_for(settings.env), {}, {}
     for episode in batch:
-        about = other_task(episode, batch) if settings.path == "other_task" else episode
-        reference = reference_for(about, batch)
+        reference = reference_for(episode, batch)
+        if settings.path == "other_task":
+            reference = other_reference(episode, batch)
         seen, actions = history_of(episode)
         for number, turn in enumerate(episode.turns):
             if reference:
@@ -263,11 +279,12 @@ def extra_loss(
     student: Scores, micro: MicroBatch, credits: Credits, teacher: Policy, settings: Settings
 ) -> tuple[Tensor, Metrics]:
     """This micro-batch's share of the distillation term. Fewer matches give a smaller term."""
-    targets, keep, special = [], [], teacher.chat.special_ids  # such as the end token
+    skipped = teacher.chat.special_ids if settings.skip_special_tokens else set()
+    targets, keep = [], []
     for turn in micro.turns:
         target = credits[turn].teacher_logprobs
         targets.append(turn.logprobs if target is None else target)  # a filler, never kept
-        keep += [target is not None and token not in special for token in turn.reply_ids]
+        keep += [target is not None and token not in skipped for token in turn.reply_ids]
     kept = torch.tensor(keep)  # [N]
     new = student.logprobs[kept]
     old = torch.cat([turn.logprobs for turn in micro.turns])[kept].to(new)
@@ -283,11 +300,20 @@ def extra_loss(
 # 5. A control, and what only the logs need.
 
 
-def other_task(episode: Episode, batch: list[Episode]) -> Episode:
-    """The batch's next episode with another goal, if there is one."""
+def other_reference(episode: Episode, batch: list[Episode]) -> Reference | None:
+    """That of the batch's next episode with another goal. Where all tasks have one text, it is the
+    next path that differs, and None if there is no such path."""
     start = batch.index(episode)
-    later = (e for e in batch[start:] + batch[:start] if e.task.text != episode.task.text)
-    return next(later, episode)
+    others = batch[start:] + batch[:start]
+    for other in others:
+        if other.task.text != episode.task.text:
+            return reference_for(other, batch)
+    own = reference_for(episode, batch)
+    for other in others:
+        reference = reference_for(other, batch)
+        if own and reference and reference.actions != own.actions:
+            return reference
+    return None
 
 
 def near_miss(agreements: dict[int, dict[str, bool]]) -> Match:

@@ -83,6 +83,22 @@ class Settings(SharedSettings):
         self.require("decay_updates", self.decay_updates > 0, "above 0")
         self.require("divide_by_std", not self.divide_by_std, "off for this method")
 
+    def refuse_unused_flags(self) -> None:
+        super().refuse_unused_flags()
+        where = f"with --weights {self.weights}"
+        if self.weights != "frozen":
+            self.require_defaults(where, "rho_frozen")
+        if self.weights != "corr":
+            self.require_defaults(where, "beta", "kappa")
+        if self.weights in ("invvar", "no_teacher"):
+            self.require_defaults(where, "u")
+        if self.weights == "no_teacher":
+            of_the_peer = ("success_threshold", "peer_max_actions", "hide_answer", "context")
+            of_its_gaps = ("teacher_rate", "lambda0", "decay_updates", "eps_w")
+            self.require_defaults(where, *of_the_peer, *of_its_gaps)
+        if self.tasks_per_update == 1:
+            self.require_defaults("with one task per update", "context")
+
 
 # Step 1. The peer: the group's first win.
 

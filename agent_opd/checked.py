@@ -17,11 +17,12 @@ import numpy as np
 from agent_opd.dice import Dice
 from agent_opd.own_files import what_it_raised
 from agent_opd.worlds import InputError
-from envs import AlfWorld, Env, Observation, Reference, SearchQA, Task, WebShop
+from envs import AlfWorld, Env, Observation, Reference, Task, WebShop
 
 _MAX_OBSERVATION = 100_000  # characters, with those of the admissible actions
 _REPLIES = ("<think></think><action>{}</action>", "<think></think>{}", "{}")
 _SEARCHED = 20  # tasks, for one with a reference path
+_OWN_ATTRIBUTES = {"_class", "_task_id", "_dice", "_new", "_tasks", "_env", "_admissible"}
 
 
 class Checked(Env):
@@ -33,9 +34,9 @@ class Checked(Env):
         self._class, self._task_id, self._dice, self._new = cls, "", Dice(), new
         self._tasks: dict[str, list[Task]] = {}
         self._env = self._guard("__init__", build)
-        self._env.exact_actions = self.exact_actions = exact_actions
-        self.role, self.instruction = self._env.role, self._env.instruction
-        self.threads = self._env.threads
+        self.exact_actions = exact_actions
+        for name in ("role", "instruction", "threads"):
+            vars(self)[name] = getattr(self._env, name)
         if not (_texts([self.role, self.instruction]) and isinstance(self.threads, int)):
             raise InputError(f"{cls.__name__}: role and instruction must be text, threads an int.")
 
@@ -44,6 +45,17 @@ class Checked(Env):
         vars(twin).update(vars(self), _dice=copy.copy(self._dice))
         twin._env = twin._guard("__copy__", copy.copy, self._env)
         return twin
+
+    def __getattr__(self, name: str) -> Any:
+        """The user's own methods and attributes, for a rule that gets this as `tools.env`."""
+        return getattr(object.__getattribute__(self, "_env"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What a rule sets, such as a level of difficulty, must reach the user's instance."""
+        if name not in _OWN_ATTRIBUTES:
+            setattr(self._env, name, value)
+        if name in _OWN_ATTRIBUTES or hasattr(Env, name):
+            vars(self)[name] = value
 
     def tasks(self, split: str) -> list[Task]:
         self._task_id = ""
@@ -75,18 +87,37 @@ class Checked(Env):
         self._call("close")
 
     def reference_path(self, task: Task) -> list[str] | None:
+        has_own_path = self._class.reference_path is not Env.reference_path
+        if not has_own_path and self._class.reference is not Env.reference:
+            reference = self._own_reference(task)
+            return reference.actions if reference else None
         path = self._about(task, "reference_path")
         self._require("reference_path", _texts(path or []), "return a list of texts", path)
         return list(path) if path else None
 
     def reference(self, task: Task) -> Reference | None:
-        if self._class.reference in (AlfWorld.reference, WebShop.reference, SearchQA.reference):
-            return self._about(task, "reference")  # the parent's matcher needs that form
+        if self._class.reference is not Env.reference:
+            return self._own_reference(task)
         found = super().reference(task)
         ends = [seen.won or seen.done for seen in found.observations] if found else []
         wins = found is None or (found.observations[-1].won and not any(ends[:-1]))
         self._require("reference_path", wins, "win with its last action", found and found.actions)
         return found
+
+    def _own_reference(self, task: Task) -> Reference | None:
+        found = self._about(task, "reference")
+        if found is None:
+            return None
+        self._require("reference", isinstance(found, Reference), "return a Reference", found)
+        self._require("reference", _texts(found.actions), "list texts as actions", found.actions)
+        if not found.actions:
+            return None
+        # The generic matcher compares observations. ALFWorld's and WebShop's do without them.
+        if found.observations or issubclass(self._class, AlfWorld | WebShop):
+            return found
+        with closing(copy.copy(self)) as world:
+            seen = [world.reset(task), *map(world.step, found.actions)]
+        return replace(found, observations=seen)
 
     def skills(self, task: Task) -> str:
         return self._text("skills", self._about(task, "skills"))

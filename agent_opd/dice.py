@@ -16,6 +16,13 @@ import torch
 from agent_opd.worlds import InputError
 
 
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    for generator in _of_torch():
+        generator.manual_seed(seed)
+
+
 class Dice:
     """Without a seed, they start from wherever the global generators stand."""
 
@@ -36,10 +43,7 @@ class Dice:
         if self._states:
             _restore(self._states)
         elif self._seed is not None:
-            random.seed(self._seed)
-            np.random.seed(self._seed)
-            for generator in _of_torch():
-                generator.manual_seed(self._seed)
+            seed_all(self._seed)
         try:
             yield
         finally:

@@ -29,6 +29,7 @@ from agent_opd import (
     parallel,
     runconfig,
     runfolder,
+    self_check,
     signals,
     tracking,
 )
@@ -39,6 +40,7 @@ from agent_opd.runfolder import RunFolder, episode_record
 from agent_opd.settings import AnySettings, Settings, parse_settings, replaced_defaults
 from agent_opd.tasks import chosen_tasks, evaluation_subset, training_tasks
 from agent_opd.tools import Tools
+from agent_opd.unused import refuse_unused
 from agent_opd.worlds import InputError, user_path
 from common import Credits, Episode, Metrics, MicroBatch, Policy
 from envs import Env, Task
@@ -58,6 +60,7 @@ def launch(main: Callable[[AnySettings], None], settings_class: type[AnySettings
         if settings.requeue and settings.resume and _is_done(settings, main):
             console.say(f"{settings.out} is finished.")
         else:
+            reseed(settings, "launch")
             main(settings)
     parallel.stop()
 
@@ -107,6 +110,7 @@ class Run:
         self.settings, self._watched, self._started = settings, watched or {}, time.perf_counter()
         self._update, self._said, self._stop_signals = 0, set[str](), set[int]()
         self._history: list[Metrics] = []  # of this process's updates
+        self._is_checked = False
         self.state: State = {}
         # The cheap checks come first, and nothing is written until all has loaded.
         device, method = parallel.start(loading.choose_device(settings.device)), Path(script).stem
@@ -122,9 +126,11 @@ class Run:
         (self._resume if settings.resume else self._start)(Path(script), device)
         self._note_state(self.state)
         self._tracker = tracking.start(settings, self.folder.path, self._update)
+        reseed(settings, "set-up")  # for whatever a script draws before its loop
 
     def _start(self, script: Path, device: torch.device) -> None:
         settings = self.settings
+        refuse_unused(settings, script)
         self.say_once(replaced_defaults(settings))
         self.env = make_env(settings)
         prints = {"data": self._load_tasks(self.env.tasks(settings.eval_split))}
@@ -215,8 +221,9 @@ class Run:
                 bar.update()
 
     def check(self, batch: list[Episode], credits: Credits, state: State) -> None:
-        """Stop the run if this batch must not be learnt from: the credit rule has slipped, or a
-        signal to the whole job may have ended the worlds' processes, and so lost episodes."""
+        """Stop the run if this batch must not be learnt from: the credit rule has slipped, the
+        policy fails its self-check, or a signal to the whole job may have ended the worlds'
+        processes, and so lost episodes."""
         if any(parallel.gather(self._stop_signals - {signal.SIGINT})):
             self._update -= 1
             self.folder.save_checkpoint(self.policy, self._update, self._logged_state)
@@ -224,6 +231,10 @@ class Run:
             raise KeyboardInterrupt
         checks.check_result(batch, credits, state)
         self.lap("credit")
+        if not self._is_checked:  # also after a resume, which may be on another machine
+            self._is_checked = True
+            gap = self_check.check_policy(self.policy, batch)
+            console.say(f"Self-check passed: sampling and training agree to {gap:.1g} per token.")
 
     def lap(self, name: str) -> None:
         """Add the seconds since the last lap to time/<name>."""
@@ -361,7 +372,7 @@ def play_once(policy: Policy, env: Env, tasks: list[Task], settings: Settings) -
 
 def reseed(settings: Settings, purpose: str) -> None:
     """Fresh seeds, so that evaluating does not disturb training and resuming needs no state."""
-    torch.manual_seed(random.Random(f"{settings.seed} {purpose}").getrandbits(63))
+    parallel.seed(random.Random(f"{settings.seed} {purpose}").getrandbits(63))
 
 
 def rounding_noise(policy: Policy, batch: list[Episode]) -> float:

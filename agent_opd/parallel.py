@@ -12,8 +12,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor, distributed
 
+from agent_opd.dice import Dice, seed_all
+
 T = TypeVar("T")
 R = TypeVar("R")
+_own_generators = Dice()  # what this process alone draws from, for its share of the work
 
 
 def start(device: torch.device) -> torch.device:
@@ -36,6 +39,14 @@ def size() -> int:
     return distributed.get_world_size() if joined else 1
 
 
+def seed(number: int) -> None:
+    """Seed Python's, numpy's and torch's generators alike in all processes, and each one's own."""
+    global _own_generators
+    torch.manual_seed(number)  # this also reaches a GPU that has yet to start
+    seed_all(number)
+    _own_generators = Dice(number + 1 + rank())
+
+
 def share(items: Sequence[T]) -> list[T]:
     return list(items[rank() :: size()])
 
@@ -53,8 +64,7 @@ def spread(function: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R
     """function(items), with each process doing a share, under random numbers of its own."""
     if size() == 1:
         return function(list(items))
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(torch.initial_seed() + 1 + rank())
+    with _own_generators.in_use(threads=1):
         shares = gather(function(share(items)))
     return [shares[index % size()][index // size()] for index in range(len(items))]
 

@@ -32,6 +32,8 @@ _PRESETS: dict[str, Layer] = {
     },
     "gpu": {  # for a 16 GB card, even one without bfloat16; the rollout batch shrinks to fit it
         "model": "Qwen/Qwen3-1.7B",
+        "device": "cuda",  # so that a missing GPU is an error
+        "engine": "builtin",  # the official one needs a compiler to install
         "lora_rank": 16,
         "updates": 50,
         "tasks_per_update": 8,
@@ -90,6 +92,9 @@ def layers(cls: Any, shared: type, preset: str, flags: Layer) -> list[Layer]:
         (pretrained and generated and family == "searchqa", {"micro_batch": 12}),  # short prompts
     ]
     found = [*by_preset, *(layer for holds, layer in conditional if holds), *outright]
+    for name, by_value in cls.BY_FLAG.items():
+        value = preset if name == "preset" else flags.get(name, getattr(cls, name))
+        found.append(by_value.get(value, {}))
     found.append(cls.LAPTOP if tiny and laptop else {})
     found.append(cls.LAPTOP_BY_ENV.get(family, {}) if as_shipped else {})
 

@@ -22,13 +22,21 @@ from envs import BUILT_IN
 Preset = Literal["laptop", "gpu", "paper"]
 
 
+class UnusedFlag(InputError):
+    """A flag was given that the other settings leave without effect."""
+
+    def __init__(self, name: str, where: str) -> None:
+        super().__init__(f"{flag(name)} has no effect {where}. Leave it out.")
+        self.name = name
+
+
 @dataclass(frozen=True)
 class Settings:
     # What to run.
 
     env: str = "alfworld"  # workshop, alfworld, webshop, searchqa, python, or your FILE.py:Class
     preset: Preset = "paper"  # a set of defaults, chosen by the hardware unless given
-    model: str = "Qwen/Qwen2.5-3B-Instruct"  # "tiny", a chat model on the hub, or its folder
+    model: str = "Qwen/Qwen2.5-3B-Instruct"  # "tiny", a hub name or a folder; see docs/models.md
     data: str = "official"  # "generated", "official" (fetched on first use), or a folder
     updates: int = 150  # rounds of playing and training; 0 only evaluates
     seed: int = 0  # fixes the training tasks' order and all sampling
@@ -115,6 +123,8 @@ class Settings:
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # a script's own defaults, by environment
     LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults for the tiny model's preset
     LAPTOP_BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # the same, on generated tasks
+    # A script's own defaults under some value of another flag: flag -> value -> defaults.
+    BY_FLAG: ClassVar[dict[str, dict[str, dict[str, Any]]]] = {}
     TRAINS: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -150,23 +160,30 @@ class Settings:
         """A run's folder may hold any weights under a shipped model's name."""
         return self.model == "tiny" and not (self.adapter or self.resume)
 
+    def refuse_unused_flags(self) -> None:
+        """Called when a new run starts. A script adds the flags that only its variants use."""
+        if self.env in ("searchqa", "python"):
+            self.require_defaults(f"with --env {self.env}", "exact_actions")
+
     def require_flags_of(self, family: str) -> None:
         for name, env in _ONLY_FOR.items():
-            unchanged = getattr(self, name) == getattr(Settings, name)
-            self.require(name, family == env or unchanged, f"left alone without --env {env}")
+            if family != env and getattr(self, name) != getattr(Settings, name):
+                raise UnusedFlag(name, f"without --env {env}")
 
     def require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
             value = runconfig.recorded(self)[name] if name == "retriever" else getattr(self, name)
             raise InputError(f"{flag(name)} must be {rule}, not {value!r}.")
 
-    def require_defaults(self, reason: str, *names: str) -> None:
+    def require_defaults(self, where: str, *names: str) -> None:
+        """Refuse any of these that has neither its field's default nor its preset's."""
         for name in names:
-            by_env = [values[name] for values in self.BY_ENV.values() if name in values]
-            if self.env in BUILT_IN:  # an own class may derive from any of them
-                by_env = [self.BY_ENV.get(self.env, {}).get(name)]
-            usual = getattr(self, name) in (getattr(type(self), name), *by_env, None)
-            self.require(name, usual, f"left alone {reason}")
+            value = getattr(self, name)
+            if value == getattr(type(self), name):
+                continue
+            defaults = presets.merged(presets.layers(type(self), Settings, self.preset, vars(self)))
+            if name not in defaults or value != defaults[name]:
+                raise UnusedFlag(name, where)
 
     def require_within(self, low: float, high: float, *names: str) -> None:
         rule = f"from {low} to {high}" if high < math.inf else f"finite and at least {low}"
@@ -210,7 +227,8 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
     argv = list(sys.argv[1:] if argv is None else argv)
     counts = ("lora_rank", *presets.BATCH_SIZES)
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("env", "preset", "model", "data", "out", "adapter", "device", *counts):
+    choosing = {"env", "preset", "model", "data", "out", "adapter", "device", *cls.BY_FLAG}
+    for name in (*choosing, *counts):
         first.add_argument(*{flag(name), f"--{name}"}, dest=name, nargs="?")
     if {"--resume", "--requeue"} & set(argv) and not {"-h", "--help"} & set(argv):
         for name in ("sandbox", "retriever", "resume", "requeue"):
@@ -230,15 +248,15 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
 def replaced_defaults(settings: Settings) -> str:
     """A note on the defaults that a script's class declares, and that a layer has replaced."""
     cls, shared = type(settings), {field.name for field in fields(Settings)}
-    choosing = {x: getattr(settings, x) for x in ("env", "model", "data", "lora_rank", "adapter")}
-    usual = vars(make_settings(cls, settings.preset, **choosing))
+    choosing = ("env", "model", "data", "lora_rank", "adapter")
+    usual = presets.merged(presets.layers(cls, Settings, settings.preset, vars(settings)))
     declared = {x.name: x.default for x in fields(cls) if x.name not in shared}
     declared |= presets.redeclared(cls, Settings)
     declared |= cls.BY_ENV.get(env_loading.family_of(settings.env), {})
     replaced = [
         f"{flag(name)} {usual[name]} for {default}"
         for name, default in declared.items()
-        if name not in choosing and getattr(settings, name) == usual[name] != default
+        if name not in choosing and getattr(settings, name) == usual.get(name, default) != default
     ]
     note = f"Note: in place of the script's defaults, the {settings.preset} preset gives"
     return f"{note} {', '.join(replaced)}." if replaced else ""

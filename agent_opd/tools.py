@@ -41,13 +41,21 @@ class Tools:
         except InputError as error:
             cause = str(error).removeprefix("--model: ").replace("--model", "--teacher-model")
             raise InputError(f"--teacher-model: {cause}") from error
+        # Over the same tokens as the student's, the two distributions can be compared.
+        teacher.vocabulary = self.policy.vocabulary
         return teacher
 
     def play_from(self, points: Sequence[Point], otherwise: bool = False) -> list[Episode | None]:
         """For each (episode, i): a new episode that repeats the first i turns, and from there
         lets the policy play on. With `otherwise`, turn i takes another action than it did, and
         the result is None if the policy offers none."""
-        return parallel.spread(lambda mine: self._play_all(mine, otherwise), points)
+        branches = parallel.spread(lambda mine: self._play_all(mine, otherwise), points)
+        new_turns = []
+        for (_, index), branch in zip(points, branches, strict=True):
+            if branch:
+                new_turns += branch.turns[index:]
+        common.add_logprobs(self.policy, new_turns)
+        return branches
 
     def _play_all(self, points: list[Point], otherwise: bool) -> list[Episode | None]:
         settings, played = self.policy.settings, list[Episode | None]()
@@ -74,20 +82,25 @@ class Tools:
 
 
 def frozen_policy(settings: Settings, device: torch.device) -> Policy:
-    """A model that only plays or scores, and is all that it was trained to be."""
-    settings, config = (
-        replace(settings, kl_coef=0, lora_rank=0, teacher_rate=1),
-        loading.load_config(settings),
-    )
+    """Load a model for inference only."""
+    policy = plain_policy(replace(settings, lora_rank=0), device)
+    policy.model.requires_grad_(False)
+    policy.weights = []
+    if policy.bfloat16:
+        memory.narrow(policy.model)
+    return policy
+
+
+def plain_policy(settings: Settings, device: torch.device) -> Policy:
+    """Load a model at its stored precision, with no copy as a reference policy or a teacher."""
+    settings = replace(settings, kl_coef=0, teacher_rate=1)
+    config = loading.load_config(settings)
     settings = loading.with_dtype(settings, config, device)
     finer = loading.is_finer_than_bfloat16(config) and not settings.adapter
     if finer and settings.dtype == "bfloat16":
         console.say(f"{settings.model} computes in float32, as bfloat16 would round its weights.")
         settings = replace(settings, dtype="float32")
-    policy = Policy(*common.load_model(settings, device), settings)
-    if policy.bfloat16 and not settings.adapter:
-        memory.narrow(policy.model.requires_grad_(False))
-    return policy
+    return Policy(*common.load_model(settings, device), settings)
 
 
 def _require_same_language(student: Policy, teacher: Policy) -> None:

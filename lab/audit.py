@@ -12,11 +12,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 import common
-from agent_opd import console, outputs
+from agent_opd import console, outputs, parallel
 from agent_opd.experiment import evaluation_subset
 from agent_opd.tools import Point, Tools
 from agent_opd.worlds import InputError, user_path
@@ -70,7 +69,7 @@ def audit(
         tasks = evaluation_subset(env.tasks(settings.eval_split), rollouts)
         policy, update = saved.policy(latest=not start, device=device)
         console.say(f"Playing {rollouts} {settings.eval_split} tasks after {update} updates.")
-        torch.manual_seed(seed)
+        parallel.seed(seed)
         batch = common.roll_out(policy, env, (tasks * rollouts)[:rollouts], settings)
         audited, rng = batch[:: settings.group_size], random.Random(seed)
         credits = opinions(rules, batch, policy, env, held_out=True)

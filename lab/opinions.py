@@ -7,14 +7,14 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-import torch
-
 import common
-from agent_opd import memory
+from agent_opd import memory, parallel
+from agent_opd.dice import Dice
 from agent_opd.experiment import State, rounding_noise, training_tasks
 from agent_opd.tools import Tools
 from common import Credits, Episode, Policy
 from envs import Env, Task
+from lab.first_state import first_state
 from lab.scripts import Rule
 
 WARM_BATCHES = 2
@@ -44,20 +44,21 @@ def opinions(
 
     @cache  # played only if a script needs them, and then once for all
     def warm_batch(number: int) -> list[Episode]:
-        torch.manual_seed(number)
+        parallel.seed(number)
         chosen = training_tasks(other_tasks(), number, policy.settings)
         return common.roll_out(policy, env, chosen, policy.settings)
 
     def opinion(script: ModuleType, settings: Any) -> Credits:
         asks = "tools" in inspect.signature(script.credit).parameters
-        more = {"tools": Tools(env, policy, settings)} if asks else {}
+        tools = Tools(env, policy, settings)
+        more = {"tools": tools} if asks else {}
 
         def credit(episodes: list[Episode], state: State) -> tuple[Credits, State]:
-            torch.manual_seed(settings.seed)  # so that no script's draws depend on another's
+            parallel.seed(settings.seed)  # so that no script's draws depend on another's
             return script.credit(episodes, policy.score, settings, state, **more)
 
-        credits, carries_state = credit(batch, {})
-        state: State = {}
+        credits, carries_state = credit(batch, first_state(script, tools))
+        state = first_state(script, tools) if carries_state else {}
         for number in range(1, 3 * warm_batches + 1) if carries_state else ():
             _, state = credit(warm_batch(number), state)
             if number >= warm_batches:
@@ -77,7 +78,7 @@ def opinions(
                 script.assign_masks(minibatch, credits, moved.score, True, settings, *noise)
         return credits
 
-    with torch.random.fork_rng(devices=[]):
+    with Dice().in_use(threads=1):  # which leaves the caller's random state as it was
         return {name: opinion(*rule) for name, rule in rules.items()}
 
 

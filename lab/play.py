@@ -20,7 +20,7 @@ from agent_opd.experiment import reseed
 from agent_opd.loading import choose_device
 from agent_opd.settings import Settings, make_settings
 from agent_opd.stepping import Worlds
-from agent_opd.tools import frozen_policy
+from agent_opd.tools import plain_policy
 from agent_opd.worlds import InputError
 from common import Credit, Credits, Episode, Turn
 from envs import Env, Observation, Task
@@ -90,7 +90,8 @@ class _Game:
         self.task = _chosen(self.env.tasks(settings.eval_split), settings)
         lacks_model = _lacks_model(settings)
         device = choose_device(settings.device)
-        self.policy = None if lacks_model else frozen_policy(settings, device)
+        # It is not frozen, since GraphOPD's divergence needs a scratch update of a copy.
+        self.policy = None if lacks_model else plain_policy(settings, device)
         shared: dict[str, Any] = {name: getattr(settings, name) for name in _SHARED}
         shared["updates"] = 0  # nothing is trained, so no rule asks for several mini-batches
         if self.policy:

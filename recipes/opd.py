@@ -45,6 +45,14 @@ class Settings(SharedSettings):
         super().__post_init__()
         self.require_within(0, 1, "discount", "beta")
         self.require_within(0, math.inf, "distill_coef")
+
+    def refuse_unused_flags(self) -> None:
+        super().refuse_unused_flags()
+        self.require_defaults("here, since --teacher-model is frozen", "teacher_rate")
+        if not self.rewards:
+            self.require_defaults("without --rewards", "invalid_penalty", "divide_by_std")
+        if self.gkd and not self.rewards:
+            self.require_defaults("with --gkd alone", "clip", "dual_clip")
         if self.gkd:
             self.require_defaults("with --gkd", "discount")
         else:
@@ -102,8 +110,7 @@ def extra_loss(
 
     def divergence(rows: slice) -> Tensor:
         ours, theirs = student.distribution(rows), target.distribution(rows)
-        size = min(ours.shape[-1], theirs.shape[-1])  # models of one family may pad it unequally
-        return mixture_divergence(ours[:, :size], theirs[:, :size], settings.beta)
+        return mixture_divergence(ours, theirs, settings.beta)
 
     each = memory.in_chunks(divergence, len(student.logprobs), teacher.vocabulary)
     loss = each.sum() / micro.token_count

@@ -9,6 +9,7 @@ without its routing.
     python -m recipes.skill_sd --env alfworld
 
 The authors' own code also rewrites the skills from past episodes. Here they are fixed.
+A token whose gap exceeds the clamp of 20 gets no push, as in smrc_sd.py.
 The departures listed in grpo.py hold here too, and those of sdar.py on the skills.
 """
 
@@ -60,13 +61,16 @@ def extra_loss(
     targets = [credits[turn].teacher_logprobs for turn in micro.turns]
     gap = torch.cat(cast(list[Tensor], targets)).to(new) - new
     k3 = gap.clamp(max=20).exp() - 1 - gap
-    loss = ((new - old).clamp(max=10).exp() * k3).sum() / micro.token_count
+    each = (new - old).clamp(max=10).exp() * k3
+    each = each.where(gap <= 20, each.detach())  # past the clamp, the derivative has the wrong sign
+    loss = each.sum() / micro.token_count
     return settings.distill_coef * loss, {"distill/loss": loss.item()}
 
 
 def main(settings: Settings) -> None:
     run = experiment.Run(settings, __file__, experiment.GRAD_RATIO)
     policy, state = run.policy, run.state
+    teacher = policy.teacher
     for update in run.remaining_updates():
         policy.warm_up(update)
         batch = common.roll_out(policy, run.env, run.tasks(update), settings)
@@ -79,7 +83,7 @@ def main(settings: Settings) -> None:
                 student = policy.forward(micro.turns)
                 loss, metrics = common.grpo_loss(student, micro, credits, settings)
                 if settings.distill_coef:
-                    extra, extra_metrics = extra_loss(student, micro, credits, policy, settings)
+                    extra, extra_metrics = extra_loss(student, micro, credits, teacher, settings)
                     run.compare_gradients(loss, extra, micro)
                     loss, metrics = loss + extra, metrics | extra_metrics
                 loss.backward()

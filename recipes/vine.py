@@ -40,6 +40,10 @@ class Settings(SharedSettings):
         super().__post_init__()
         self.require_within(1, 100, "continuations")
 
+    def refuse_unused_flags(self) -> None:
+        super().refuse_unused_flags()
+        self.require_defaults("here, since this method has no teacher", "teacher_rate")
+
     @property
     def needs_groups(self) -> bool:
         return False

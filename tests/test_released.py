@@ -15,6 +15,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import graphopd
+import smrc_sd
 from agent_opd.runconfig import read_config
 from agent_opd.settings import parse_settings
 from lab import evaluate
@@ -49,7 +50,8 @@ def upgraded(script, folder, name="my_rule.py"):
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
 def test_a_copy_of_a_released_script_learns_what_todays_does(script, tmp_path):
     copied = upgraded(RELEASED / "scripts" / f"{script.__name__}.py", tmp_path)
-    todays = train(script, tmp_path / "todays", **SIZES)
+    authors_mask = {"skip_special_tokens": True} if script is smrc_sd else {}
+    todays = train(script, tmp_path / "todays", **SIZES, **authors_mask)
     used = read_config(tmp_path / "todays")["settings"]
     same = {name: used[name] for name in vars(copied.Settings()) if name != "out"}
     assert distance(train(copied, tmp_path / "copied", **same), todays) == 0

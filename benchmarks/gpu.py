@@ -1,0 +1,59 @@
+"""Time one update of graphopd.py on this GPU, with random weights in place of the preset's Qwen.
+
+    python -m benchmarks.gpu --env alfworld --max-turns 10 --max-new-tokens 80
+
+It takes graphopd.py's flags, and downloads no model. Random weights never end a reply or win a
+task, so every reply and every episode has its full length. --gib limits the GPU's memory, to see
+whether a smaller one would do.
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import graphopd
+from agent_opd import experiment, loading
+from agent_opd.env_loading import make_env
+from agent_opd.runfolder import RunFolder
+from agent_opd.settings import parse_settings
+from benchmarks import stand_in
+
+GIB = 2**30
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--gib", type=float)
+    options, flags = parser.parse_known_args()
+    settings = parse_settings(graphopd.Settings, ["--preset", "gpu", "--device", "cuda", *flags])
+    settings.require("model", settings.model in stand_in.SHAPES, " or ".join(stand_in.SHAPES))
+    device = loading.choose_device(settings.device)
+    gpu = torch.cuda.get_device_properties(device)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        with device:
+            model = stand_in.build(settings.model, make_env(settings), Path(scratch, "model"))
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        if options.gib:
+            torch.cuda.set_per_process_memory_fraction(options.gib * GIB / gpu.total_memory)
+        run = Path(scratch, "run")
+        graphopd.main(replace(settings, model=model, updates=1, eval_tasks=1, out=str(run)))
+        metrics = RunFolder(run).read("metrics.jsonl")[-1]
+
+    episodes = settings.tasks_per_update * settings.group_size
+    batches = -(-episodes // metrics["train/rollout_batch"])
+    decode_steps = batches * settings.max_turns * settings.max_new_tokens
+    print(f"\n{settings.model}'s shape on {gpu.name}, {episodes} episodes in {batches} batches")
+    print(f"Rollout: {metrics['time/rollout']:.0f} s")
+    print(f"Per decode step: {1000 * metrics['time/rollout'] / decode_steps:.0f} ms")
+    print(f"Training: {metrics['time/train']:.0f} s")
+    print(f"Peak memory: {torch.cuda.max_memory_allocated(device) / GIB:.1f} GiB")
+
+
+if __name__ == "__main__":
+    with experiment.input_errors_exit():
+        main()
