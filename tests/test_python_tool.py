@@ -6,9 +6,11 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 
 from agent_opd.stepping import Worlds
@@ -59,6 +61,59 @@ def test_memory_files_and_processes_are_limited(run):
     assert "File too large" in run("open('big', 'wb').write(bytes(20 << 20))")
     for code in ("import os; os.fork()", "import subprocess; subprocess.run(['true'])"):
         assert "may not start processes" in run(code)
+
+
+WRITE = "file.write(bytes(15 << 20)); file.flush()"
+MAP = "ctypes.CDLL(None).mmap(0, 1, 1, 1, file.fileno(), 0)"
+
+
+@linux
+@pytest.mark.parametrize(
+    "step",
+    [
+        f"file = open(str(n), 'wb'); {WRITE}",
+        f"os.mkdir('d'); os.chdir('d'); file = open('f', 'wb'); {WRITE}",
+        f"file = open('f', 'wb'); os.remove('f'); kept.append(file); {WRITE}",
+        f"file = tempfile.TemporaryFile(dir='.'); kept.append(file); {WRITE}",
+        f"file = open('f', 'w+b'); os.remove('f'); {WRITE}; {MAP}",
+        "[open(f'{n}-{m}', 'w').close() for m in range(200)]",
+        "[(os.mkdir('d'), os.chdir('d')) for _ in range(200)]",
+    ],
+    ids=["files", "subfolders", "deleted", "nameless", "mapped", "empty", "deep"],
+)
+def test_a_cell_that_stores_too_much_is_stopped_while_it_runs(run, step, monkeypatch):
+    folder = run("import ctypes, os, tempfile, time; kept = []; print(os.getcwd())")
+    cell = f"for n in range(6): {step}\ntime.sleep(1.5); open('{folder}/end', 'w')"
+    ended = []
+    close = Interpreter.close
+
+    def look_and_close(interpreter):
+        ended.append(Path(folder, "end").exists())
+        close(interpreter)
+
+    monkeypatch.setattr(Interpreter, "close", look_and_close)
+    assert "stored more than 64 MB" in run(cell)
+    assert ended == [False]
+    assert not Path(folder).exists()
+    assert run("1 + 1") == "2"
+
+
+def test_what_cells_store_adds_up_and_what_they_delete_does_not(run):
+    write = "with open({!r}, 'wb') as file: file.write(bytes(15 << 20))"
+    assert run(f"import os\nfor _ in range(6):\n {write.format('f')}\n os.remove('f')") == ""
+    assert [run(write.format(name)) for name in "abcd"] == [""] * 4
+    assert "stored more than 64 MB" in run(write.format("e"))
+
+
+@linux
+def test_a_thread_that_writes_after_its_cell_is_stopped(run):
+    fill = f"def fill():\n for n in range(6): file = open(str(n), 'wb'); {WRITE}\n"
+    pid = run(f"import os, threading\n{fill}threading.Timer(0.1, fill).start(); os.getpid()")
+    deadline = time.monotonic() + 10
+    while psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    assert "stored more than 64 MB" in run("1")
 
 
 @linux

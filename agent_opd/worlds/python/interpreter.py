@@ -1,4 +1,4 @@
-"""One episode's Python interpreter: a confined child process, with limits on time and memory."""
+"""One episode's Python interpreter: a confined child process, limited in time, memory and disk."""
 
 import contextlib
 import inspect
@@ -20,7 +20,7 @@ from functools import partial
 from typing import IO
 
 from agent_opd.worlds import InputError
-from agent_opd.worlds.python import confinement, worker
+from agent_opd.worlds.python import confinement, disk, worker
 
 _SECONDS_TO_START = 30
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1"}
@@ -68,21 +68,33 @@ class Interpreter:
     def run(self, code: str, seconds: float = 0) -> str:
         if self._process is None:
             self._start()
+        self._disk.before_cell()
         output, timed_out = self._exchange(code, seconds or self._limits.seconds)
-        if output is not None:
+        self._disk.after_cell()
+        if self._disk.exceeded:
+            cause = f"stored more than {disk.MAX_MEGABYTES} MB or {disk.MAX_FILES} files"
+        elif timed_out:
+            cause = "ran too long"
+        elif output is None:
+            cause = "ended the interpreter"
+        else:
             return output
         self.close()
-        cause = "ran too long" if timed_out else "ended the interpreter"
         return f"Traceback: the cell {cause}. All variables are lost."
 
     def close(self) -> None:
         if self._process is None:
             return
         self._kill()
+        self._disk.stop()
         with contextlib.suppress(OSError), self._process:  # which waits for its end
             self._channel.close()
         self._process = None
-        self._folder.cleanup()
+        with contextlib.suppress(RecursionError):
+            self._folder.cleanup()
+        if os.path.exists(self._folder.name) and sys.platform != "win32":
+            # Python cannot remove subfolders that nest many hundreds deep.
+            subprocess.run(["rm", "-rf", self._folder.name], stderr=subprocess.DEVNULL)
 
     def _start(self) -> None:
         command = self._limits.command()
@@ -94,6 +106,8 @@ class Interpreter:
                 self._folder.cleanup()
                 cure = "Check --sandbox, or lower --rollout-batch."
                 raise InputError(f"cannot start an interpreter: {error}. {cure}") from error
+            assert self._process
+            self._disk = disk.DiskWatch(self._folder.name, self._process.pid, self._kill)
             if self._exchange(None, _SECONDS_TO_START)[0] != "ready":  # never the agent's fault
                 self.close()
                 errors.seek(0)

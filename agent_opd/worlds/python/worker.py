@@ -12,7 +12,8 @@ import random
 import sys
 
 MAX_OUTPUT = 2000  # characters shown per cell
-_MAX_FILE_BYTES = 16 << 20
+MAX_FILE_BYTES = 16 << 20
+_MAX_OPEN_FILES = 128
 _NEW_PROCESS = {"os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn", "os.startfile"}
 _NEW_PROCESS |= {"os.system", "subprocess.Popen", "_posixsubprocess.fork_exec"}
 
@@ -56,7 +57,14 @@ def _limit(cpu_seconds: int, memory: int) -> None:
         return
     import resource
 
-    limits = {"CPU": cpu_seconds, "AS": memory, "FSIZE": _MAX_FILE_BYTES, "NPROC": 0, "CORE": 0}
+    limits = {
+        "CPU": cpu_seconds,
+        "AS": memory,
+        "FSIZE": MAX_FILE_BYTES,
+        "NOFILE": _MAX_OPEN_FILES,
+        "NPROC": 0,
+        "CORE": 0,
+    }
     for name, most in limits.items():
         with contextlib.suppress(ValueError, OSError):  # lower already or, on macOS, unsupported
             resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (most, most))
