@@ -3,8 +3,10 @@
 import http.server
 import io
 import json
+import os
 import random
 import re
+import shutil
 import sys
 import threading
 import zipfile
@@ -12,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from huggingface_hub import close_session
 
 from agent_opd import experiment
 from agent_opd.settings import Settings, make_settings
@@ -20,7 +23,7 @@ from agent_opd.worlds import InputError
 from agent_opd.worlds.alfworld import download
 from agent_opd.worlds.alfworld.games import read_split, room_of
 from agent_opd.worlds.alfworld.generator import SPLIT_SIZES, generate_split
-from agent_opd.worlds.alfworld.official import Official, game_file
+from agent_opd.worlds.alfworld.official import Official, Pool, game_file
 from agent_opd.worlds.alfworld.official_worker import _answer
 from agent_opd.worlds.alfworld.room import TASK_TYPES
 from agent_opd.worlds.alfworld.skills import BY_TYPE
@@ -233,38 +236,81 @@ def test_unsolvable_games_are_left_out(tmp_path):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Serves server.body on loopback, in place of the official address."""
+    """Serves on loopback, in place of the official address. Each request takes the next of
+    server.replies: a status, a body, and the length that the server announces for it."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            httpd.requests += 1
-            self.send_response(200 if httpd.body else 404)
+            status, body, length = httpd.replies.pop(0)
+            self.send_response(status)
+            self.send_header("Location", "/moved.zip")
+            if length is not None:
+                self.send_header("Content-Length", str(length))
             self.end_headers()
-            self.wfile.write(httpd.body)
+            self.wfile.write(body)
 
     httpd = http.server.HTTPServer(("127.0.0.1", 0), Handler)
-    httpd.requests = 0
     threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setattr(download, "GAMES_URL", f"http://127.0.0.1:{httpd.server_port}/games.zip")
     monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    close_session()  # the shared client reads no_proxy when it is made
     yield httpd
     httpd.shutdown()
     httpd.server_close()
 
 
-def test_official_games_are_fetched_once_and_a_failed_fetch_leaves_nothing(server, tmp_path):
+def zipped_games(folder, splits=("train", "valid_seen", "valid_unseen")):
+    game = write_games(folder, 1)[0]
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for path in write_games(tmp_path / "source", 2):
-            archive.write(path, path.relative_to(tmp_path / "source"))
-    for server.body in (b"", buffer.getvalue()[:500]):  # noqa: B020
+        for split in splits:
+            archive.write(game, f"json_2.1.1/{split}/task/trial/game.tw-pddl")
+    return buffer.getvalue()
+
+
+def test_the_download_is_retried_until_it_is_whole_and_then_kept(server, tmp_path):
+    whole = zipped_games(tmp_path)
+    cut_off = (200, whole[:500], len(whole))
+    server.replies = [(503, b"", 0), cut_off, (302, b"", 0), (200, whole, len(whole))]
+    assert [len(AlfWorld("official").tasks("valid_seen")) for _ in range(2)] == [1, 1]
+    assert server.replies == []
+
+
+def test_a_failed_download_leaves_nothing(server, tmp_path):
+    whole = zipped_games(tmp_path / "whole")
+    for replies in (
+        [(404, b"", 0)],
+        [(200, whole[:500], len(whole))] * 5,
+        [(200, whole[:-30], None)],
+        [(200, whole.replace(b"Your task", b"Your tusk"), None)],
+        [(200, zipped_games(tmp_path / "part", ["train", "valid_seen"]), None)],
+    ):
+        server.replies = replies
         with pytest.raises(InputError, match="could not download.*--data"):
             AlfWorld("official")
+        assert server.replies == []
         assert not list((tmp_path / "cache").iterdir())
-    server.body = buffer.getvalue()
-    assert [len(AlfWorld("official").tasks("valid_seen")) for _ in range(2)] == [2, 2]
-    assert server.requests == 3
+
+
+def test_a_half_unpacked_folder_is_not_taken_for_the_official_games(server, tmp_path, caplog):
+    paths = write_games(tmp_path / "cache", 2)
+    with pytest.raises(InputError, match="incomplete: valid_unseen"):
+        AlfWorld("official")
+    assert all(path.exists() for path in paths)
+    games = tmp_path / "cache" / "json_2.1.1"
+    shutil.copytree(games / "valid_seen", games / "valid_unseen")
+    AlfWorld("official")
+    assert "2 of the 134 valid_unseen games" in caplog.text
+
+
+def test_the_official_pool_has_a_worker_for_each_core_of_the_job(monkeypatch):
+    monkeypatch.setattr("agent_opd.worlds.alfworld.official.package_folder", lambda: None)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr("psutil.Process.cpu_affinity", lambda self: [4, 5, 6], raising=False)
+    assert Pool().size == 3
 
 
 def test_the_gpu_preset_plays_every_seen_game(real_games):

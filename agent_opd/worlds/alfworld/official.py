@@ -14,10 +14,20 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from agent_opd.worlds import InputError
 from agent_opd.worlds.alfworld.games import HELP_TEXT, Game, read_file
 
 MAX_WORKERS = 16
+
+
+def usable_cores() -> int:
+    """A scheduler may give a job only some of the machine's cores."""
+    process = psutil.Process()
+    if hasattr(process, "cpu_affinity"):  # macOS has none
+        return len(process.cpu_affinity())
+    return os.cpu_count() or 1
 
 
 def package_folder() -> Path:
@@ -73,7 +83,7 @@ class Pool:
 
     def __init__(self) -> None:
         package_folder()  # a missing package is reported now, not in the first rollout
-        self.size = min(os.cpu_count() or 1, MAX_WORKERS)
+        self.size = min(usable_cores(), MAX_WORKERS)
         self.workers: list[_Worker] = []
         self._taken: set[int] = set()
         self._lock = threading.Lock()
