@@ -114,6 +114,21 @@ def test_it_says_whether_the_demonstrations_were_learnt(models, tmp_path, capsys
     assert int(said[2]) >= int(said[3]) and (int(said[2]) > 30) == learnt
 
 
+@pytest.mark.parametrize("model", ["tiny", "models/alfworld-early", "qwen2"])
+@pytest.mark.parametrize("from_transcript", [False, True])
+def test_only_a_tiny_model_is_shown_the_players_thought(models, tmp_path, model, from_transcript):
+    episodes = ""
+    if from_transcript:
+        env = AlfWorld()
+        task = env.tasks("train")[0]
+        turns = [{"action": action} for action in env.reference_path(task)]
+        episodes = str(write_rows(tmp_path / "wins.jsonl", [{"task": task.id, "turns": turns}]))
+    lessons = Lessons(small(model=models.get(model, model)), 1, episodes, False, "")
+    example = next(lessons.examples(random.Random(0)))
+    opening = "<think></think>" if model == "qwen2" else f"<think> {example.task.type} "
+    assert example.reply.startswith(opening)
+
+
 def test_a_wrong_action_is_shown_only_where_the_text_names_it():
     lessons, shown = examples("searchqa")
     wrong = [x for x in shown if x.reply != lessons.env.reference_path(x.task)[len(x.history)]]

@@ -14,6 +14,7 @@ from functools import cache
 from itertools import islice
 
 from agent_opd.env_loading import env_member, make_env
+from agent_opd.presets import is_tiny
 from agent_opd.settings import Settings
 from agent_opd.tasks import in_drawn_order
 from agent_opd.worlds import InputError
@@ -55,6 +56,8 @@ class Lessons:
         self._settings, self._reading, self._prefill = settings, reading, prefill
         self._player = env_member(settings.env, "scripted_player")
         self._has_player = bool(self._player) and not episodes
+        # Only a tiny model needs the player's thought, to match a task with a room.
+        self._shows_thoughts = bool(self._player) and is_tiny(settings.model)
         tasks = in_drawn_order(env.tasks("train"))
         self._wins = read_wins(episodes, env, tasks, prefill or "") if episodes else {}
         self._in_our_shop = (settings.env, settings.data) == ("webshop", "generated")
@@ -144,9 +147,12 @@ class Lessons:
         if (kind == "path" and not reference) or (kind == "peer" and not shown.seen[-1].won):
             kind = ""
         told = reference.actions if reference else shown.actions if kind == "peer" else []
-        thought, action = "", shown.actions[turn]
+        thought = ""
+        action = shown.actions[turn]
         if self._has_player:
             thought, action = self._decide(task, seen, told)
+        elif self._shows_thoughts:  # a transcript may hold only actions
+            thought, _ = self._decide(task, seen, told)
 
         text = ""
         if kind:
@@ -161,8 +167,7 @@ class Lessons:
                 text, action = swapped(text, {action: wrong}), wrong
 
         reply = shown.replies[turn] if action == shown.actions[turn] else ""
-        # Only a tiny model needs the player's thought, to match a task with a room.
-        thought = f" {thought}" if thought and self._prefill is None else ""
+        thought = f" {thought}" if thought and self._shows_thoughts else ""
         reply = reply or reply_for(self.env, action, thought, self._prefill or "")
         history = [(saw.text, did) for saw, did in zip(seen, done, strict=False)]
         history = history[max(turn - self._settings.history, 0) :]
