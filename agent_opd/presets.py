@@ -8,7 +8,7 @@ import psutil
 
 from agent_opd import env_loading
 from agent_opd.own_files import shipped_or_own
-from agent_opd.worlds import InputError
+from agent_opd.worlds import ENV_VERSION, InputError
 from envs import BUILT_IN
 
 Layer = dict[str, Any]
@@ -63,6 +63,7 @@ def layers(cls: Any, shared: type, preset: str, flags: Layer) -> list[Layer]:
     family, of_env = env_loading.family_of(env), _env_defaults(env, shared)
     by_preset = [
         _EVERY_RUN,
+        {"env_version": ENV_VERSION},
         of_env["paper"],
         cls.BY_ENV.get(family, {}),
         _PRESETS[preset],

@@ -120,6 +120,9 @@ class Settings:
     # show the student the skill notes too: in training (Skill-GRPO), or also in evaluation
     skill_prompt: Literal["never", "training", "always"] = "never"
 
+    # Not a flag. A new run records worlds.ENV_VERSION, and one that recorded none has version 1.
+    env_version: tyro.conf.Suppress[int] = 1
+
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # a script's own defaults, by environment
     LAPTOP: ClassVar[dict[str, Any]] = {}  # a script's own defaults for the tiny model's preset
     LAPTOP_BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {}  # the same, on generated tasks

@@ -194,7 +194,8 @@ def test_help_explains_every_flag_with_the_presets_default(script, preset, rate,
     text = " ".join(capsys.readouterr().out.replace("│", " ").split())
     assert stop.value.code == 0 and f"AdamW's rate (default: {rate})" in text
     assert not re.findall(r"--(?:no-[\w-]+|[\w-]+ (?:[A-Z]+|\{\S+\})) \(default", text)
-    assert all(flag(field.name) in text for field in fields(script.Settings))
+    names = {field.name for field in fields(script.Settings)} - {"env_version"}  # it is no flag
+    assert all(flag(name) in text for name in names)
 
 
 @pytest.mark.parametrize("script", SCRIPTS[1:])
