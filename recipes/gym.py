@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from agent_opd.dice import Dice
-from agent_opd.worlds import InputError
+from agent_opd.worlds import ENV_VERSION, InputError
 from envs import Env, Observation, Task
 
 if __name__ == "gym":  # --env puts this folder on sys.path, and libraries look for OpenAI's gym
@@ -32,6 +32,13 @@ class Gym(Env):
     actions: Sequence[str] = ()  # the names of discrete actions, in order, or a text game's moves
     game: Any = None  # the wrapped environment, during an episode
     _earned = 0.0  # in this episode, before the latest step
+    _version = ENV_VERSION
+
+    @classmethod
+    def from_settings(cls, settings: Any, folder_name: str = "") -> Env:
+        env = cls() if settings.data == "generated" else cls(data=settings.data)
+        env._version = settings.env_version
+        return env
 
     def __init__(self, data: str = "") -> None:
         self.data = data or self.data
@@ -76,16 +83,27 @@ class Gym(Env):
             return info["is_success"]
         if self._id.startswith("CliffWalking"):  # every step costs, and only the goal ends it
             return terminated
+        if self._id.startswith("FrozenLake") and self._version >= 2:  # its rewards are an option
+            lake = self.game.unwrapped
+            return terminated and lake.desc.flat[lake.s] == b"G"
         if not terminated or reward <= 0:
             return False
+        # A win pays 1, at once or in parts.
         total = round(self._earned + reward, 6)
         if self._earned > 0 and total > 1 and not self._is_gem:
-            raise InputError(
-                f"{self._id} pays points as it goes, so its rewards do not tell a win from a "
-                'defeat. Override won(), or put "is_success" in its info.'
-            )
-        # A win pays 1, at once or in parts. When time is up, GEM adds partial credit to the parts.
-        return reward >= 1 or (total >= 1 and not truncated)
+            raise self._cannot_judge("pays points as it goes")
+        if self._is_gem or self._version < 2:
+            # GEM gives partial credit at a defeat, and adds it to the parts when time is up.
+            return reward >= 1 or (total >= 1 and not truncated)
+        if reward < 1 and total < 1:
+            raise self._cannot_judge(f"ended with a reward of {reward:g}, which is below 1")
+        return True
+
+    def _cannot_judge(self, reason: str) -> InputError:
+        return InputError(
+            f"{self._id} {reason}, so its rewards do not tell a win from a defeat. "
+            'Override won(), or put "is_success" in its info.'
+        )
 
     def tasks(self, split: str) -> list[Task]:
         if split not in _SEEDS:

@@ -89,7 +89,7 @@ def test_gem_gets_its_markup_once_and_with_capitals(dice, written, sent):
 @pytest.mark.parametrize(
     ("reward", "terminated", "truncated", "info", "won"),
     [
-        (0.2, True, False, {}, False),  # partial credit at a defeat
+        (0.2, True, False, {}, False),  # GEM's partial credit at a defeat
         (0.0, True, False, {}, False),
         (1.0, False, False, {}, False),
         (1.0, False, True, {}, False),
@@ -100,14 +100,15 @@ def test_gem_gets_its_markup_once_and_with_capitals(dice, written, sent):
     ],
 )
 def test_what_counts_as_a_win(reward, terminated, truncated, info, won):
-    assert Gym(LAKE).won(reward, terminated, truncated, info) is won
+    assert Gym("gem:game").won(reward, terminated, truncated, info) is won
 
 
-def paying(data, rewards):
+def paying(data, rewards, truncated=False):
     """The last observation of a game that pays these rewards and then ends."""
     left = list(rewards)
     game = SimpleNamespace(
-        reset=lambda seed: ("Build.", {}), step=lambda _: ("On.", left.pop(0), not left, False, {})
+        reset=lambda seed: ("Build.", {}),
+        step=lambda _: ("On.", left.pop(0), not left, truncated and not left, {}),
     )
     env = Gym(data)
     env.make = lambda seed: game
@@ -117,12 +118,32 @@ def paying(data, rewards):
 @pytest.mark.parametrize("data", ["gem:floors", "Floors-v0"])
 def test_parts_of_a_reward_win_only_if_they_add_up(data):
     assert paying(data, [0.1] * 10).won and paying(data, [-1] * 30 + [20]).won
-    assert not paying(data, [0.25] * 2).won and not paying(data, [-1] * 3).won
+    assert not paying(data, [-1] * 3).won
 
 
-def test_a_game_of_points_must_say_what_a_win_is():
+def test_a_goal_on_the_last_step_is_won_but_gems_partial_credit_is_not():
+    assert paying("Floors-v0", [0.5, 0.5], truncated=True).won
+    assert not paying("gem:floors", [0.5, 0.5], truncated=True).won
+    assert not paying("gem:floors", [0.25] * 2).won
+
+
+@pytest.mark.parametrize("rewards", [(0.5, 0, 0), (0, -1, -1), (2, 1, 1)])
+def test_the_lakes_goal_is_a_win_whatever_it_pays(gymnasium, rewards):
+    options = f"desc=['HSFG'], reward_schedule={rewards}, max_episode_steps=2"
+    lake = Gym(f"FrozenLake-v1(is_slippery=False, {options})")
+    assert [play(lake, moves)[-1].won for moves in ("22", "0", "20")] == [True, False, False]
+
+
+def test_a_stored_run_judges_as_it_began(gymnasium):
+    data = "FrozenLake-v1(is_slippery=False, desc=['SG'], reward_schedule=(0.5, 0, 0))"
+    stored = Gym.from_settings(SimpleNamespace(data=data, env_version=1))
+    assert not play(stored, "2")[-1].won
+
+
+@pytest.mark.parametrize("rewards", [[4, 8], [0, 0.9], [0.25, 0.25], [-1, 0.5]])
+def test_a_game_of_points_or_small_rewards_must_say_what_a_win_is(rewards):
     with pytest.raises(InputError, match="Override won"):
-        paying("Snake-v0", [4, 8])
+        paying("Snake-v0", rewards)
 
 
 def test_a_perfect_walk_along_the_cliff_is_won(gymnasium):
