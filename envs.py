@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from agent_opd.worlds import InputError, user_path
+from agent_opd.worlds import ENV_VERSION, InputError, user_path
 from agent_opd.worlds.alfworld import download, games, generator, official, player, solver
 from agent_opd.worlds.alfworld import skills as alfworld_skills
 from agent_opd.worlds.alfworld.twin import Twin
@@ -341,7 +341,9 @@ class SearchQA(_ToolUse):
 
     @classmethod
     def from_settings(cls, settings: Any, folder_name: str = "") -> Env:
-        return cls(settings.data, settings.retriever, settings.max_turns, folder_name)
+        return cls(
+            settings.data, settings.retriever, settings.max_turns, folder_name, settings.env_version
+        )
 
     def __init__(
         self,
@@ -349,8 +351,9 @@ class SearchQA(_ToolUse):
         retriever: str = "",
         max_turns: int = 4,
         folder_name: str = "",
+        version: int = ENV_VERSION,
     ) -> None:
-        self._splits, self._retriever = collection.load(data, retriever, folder_name)
+        self._splits, self._retriever = collection.load(data, retriever, folder_name, version)
         self._questions = {each.id: each for split in self._splits.values() for each in split}
         self._max_turns = max_turns
 
@@ -406,12 +409,18 @@ class PythonTool(_ToolUse):
         unconfined = settings.plays_shipped_model and not confinement.is_available()
         sandbox = settings.sandbox.strip() or ("none" if unconfined else "")
         limits = Limits(settings.tool_seconds, settings.tool_megabytes, settings.max_turns, sandbox)
-        return cls(settings.data, limits, folder_name)
+        return cls(settings.data, limits, folder_name, settings.env_version)
 
     def __init__(
-        self, data: str = "generated", limits: Limits | None = None, folder_name: str = ""
+        self,
+        data: str = "generated",
+        limits: Limits | None = None,
+        folder_name: str = "",
+        version: int = ENV_VERSION,
     ) -> None:
-        self._limits, self._splits = limits or Limits(), problems.load(data, folder_name)
+        self._limits = limits or Limits()
+        self._version = version
+        self._splits = problems.load(data, folder_name, version)
         self._generated, self._asks_for_line = data == "generated", False
         self._problems = {each.id: each for split in self._splits.values() for each in split}
         self._interpreter = Interpreter(self._limits)
@@ -440,7 +449,7 @@ class PythonTool(_ToolUse):
         self._interpreter.close()
 
     def parse(self, reply: str, prefill: str = "") -> tuple[str, bool]:
-        return python_rules.parse_reply(reply, prefill, self._asks_for_line)
+        return python_rules.parse_reply(reply, prefill, self._asks_for_line, self._version)
 
     def reference_path(self, task: Task) -> list[str] | None:
         """The worked solution's calculations, a cell each."""

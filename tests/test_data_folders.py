@@ -5,7 +5,9 @@ import shutil
 import pytest
 
 import grpo
+from agent_opd import runconfig
 from agent_opd.env_loading import make_env
+from agent_opd.settings import Settings
 from agent_opd.worlds import InputError
 from agent_opd.worlds.python import problems
 from agent_opd.worlds.searchqa import collection
@@ -63,6 +65,46 @@ def test_a_cell_that_no_reply_could_equal_is_refused(tmp_path, row):
     (tmp_path / "test.csv").write_text(f"problem;answer\nb;0.125\nc;(1,2)\n{row}")
     with pytest.raises(InputError, match="line 4"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("corpus", [False, True], ids=["maths", "questions"])
+def test_a_spreadsheets_totals_are_left_out_and_named(tmp_path, caplog, corpus):
+    if corpus:
+        write_rows(tmp_path / "corpus.jsonl", [{"contents": "x"}])
+    questions = ["Total of 1 and 2?", "Sum (1+2)", "Total Recall", "1 2", "Count to 3"]
+    totals = [",Total,6", ",GRAND TOTAL:,", ", sum ,6", ",Avg.,1.5", ",Total (5 questions),6"]
+    totals += ["Subtotal,,6", "average,5,3"]
+    lines = ["topic,question,answer", *(f"Sums,{text},3" for text in questions), *totals]
+    (tmp_path / "test.csv").write_text("\n".join(lines))
+    assert set(load(tmp_path)["test"]) == set(questions)
+    assert "test.csv, line 7, which sums up" in caplog.text
+
+
+def test_aliases_are_accepted_answers(tmp_path):
+    write_rows(tmp_path / "corpus.jsonl", [{"contents": "x"}])
+    rows = [{"question": "a", "answer": "Orland", "answer_aliases": ["ORL", "Orland", ""]}]
+    write_rows(tmp_path / "musique.jsonl", rows)
+    (tmp_path / "pop.csv").write_text('question,answer,Possible answers\nb,x,"[""y""]"\nc,x,[]')
+    assert load(tmp_path)["test"] == {"a": ["Orland", "ORL"], "b": ["x", "y"], "c": ["x"]}
+
+
+@pytest.mark.parametrize("env", ["python", "searchqa"])
+@pytest.mark.parametrize("released", [False, True], ids=["a new run", "a run of 0.2.0"])
+def test_a_run_resumes_with_the_tasks_that_it_began_with(tmp_path, env, released):
+    rows = [{"question": "Why?", "answer": 1, "aliases": ["one"]}, {"question": "Sum", "answer": 1}]
+    write_rows(tmp_path / "data" / "test.jsonl", rows)
+    if env == "searchqa":
+        write_rows(tmp_path / "data" / "corpus.jsonl", [{"contents": "x"}])
+    settings = small(env=env, data=str(tmp_path / "data"))
+    stored = runconfig.recorded(settings)
+    if released:
+        del stored["env_version"]
+    resumed = Settings(**runconfig.stored_settings(Settings, stored))
+    world = make_env(resumed, "data")
+    tasks = {task.text: task for task in world.tasks("test")}
+    assert set(tasks) == ({"Why?", "Sum"} if released else {"Why?"})
+    if env == "searchqa":
+        assert play(world, tasks["Why?"], ["<answer>one</answer>"])[-1].won == (not released)
 
 
 def test_a_list_in_a_cell_is_several_answers(tmp_path):

@@ -175,6 +175,12 @@ def test_episodes_are_separate_and_repeat_exactly():
         (r"\boxed{\frac{\sqrt{3}}{2}}", r"<answer>\frac{\sqrt{3}}{2}</answer>", True),
         ("<answer>1</answer>?</think><answer>2</answer>", "<answer>2</answer>", True),
         ("Answer: 7", "", False),
+        (r"\boxed{12}, no, \boxed{1", "", False),
+        (r"\boxed{12}, no, \boxed{\frac{1}{2}", "", False),
+        (r"\boxed{12}, no, \boxed", "", False),
+        (r"\boxed{12}, no, <answer>1", "", False),
+        (r"\boxed{12}, or? <python>print(", "", False),
+        (r"A \boxed{ with no <python> needed: \boxed{18}.", "<answer>18</answer>", True),
     ],
 )
 def test_parsing(reply, action, valid):
@@ -210,6 +216,14 @@ def test_marking(answer, right, wrong):
     assert all(is_correct(x, answer) for x in right) and not any(
         is_correct(x, answer) for x in wrong
     )
+
+
+def test_no_form_of_answer_falls_back_on_a_withdrawn_one():
+    for ending in (r"\boxed{1", "Final answer:"):
+        assert parse_reply(f"Answer: 12\nNo.\n{ending}", answer_line=True) == ("", False)
+    assert parse_reply("Answer: 12\nAnswer: 18", answer_line=True) == ("<answer>18</answer>", True)
+    assert not is_correct(r"\boxed{12}, no, \boxed{1", "12")
+    assert parse_reply(r"\boxed{12}, no, \boxed{1", version=1) == ("<answer>12</answer>", True)
 
 
 def test_a_thought_that_the_chat_template_opened_is_not_played():

@@ -86,6 +86,23 @@ def test_exact_match(prediction, gold, score):
     assert exact_match(prediction, ["something else", gold]) == score
 
 
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("青岚桥", "城北的青岚桥由林远舟设计。"),
+        ("桥", "城北的青岚桥由林远舟设计。"),
+        ("Zorn", "他在Zorn出生。"),
+        ("ミナト", "かのじょはミナトでうまれた。"),
+        ("서울", "그는 서울에서 태어났다."),
+        ("เชียงใหม่", "เขาเกิดที่เชียงใหม่เมื่อปีก่อน"),
+    ],
+)
+def test_a_name_is_found_in_a_script_without_spaces(name, text):
+    passages = [Passage("白鹭湖位于城北，冬天结冰。"), Passage("岚青"), Passage(text)]
+    assert Embedded(passages).search(name)[0].contents == text
+    assert [mentions(each.contents, [name]) for each in passages] == [False, False, True]
+
+
 def test_passages_are_shown_as_json_and_mentions_are_whole_words():
     passages = [Passage('"Röntgen"\nA physicist. '), Passage('"X-ray"\nRadiation.')]
     assert information(passages) == (

@@ -4,13 +4,14 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from agent_opd.worlds import InputError
+from agent_opd.worlds.split_files import log
 
 MAX_FILE_BYTES = 1_000_000_000
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
@@ -18,6 +19,14 @@ _SEPARATORS = "\t;|,"  # by preference: a comma is the likeliest to be part of a
 _HEADING = re.compile(r'(?i)(^|[\t;|,])[" ]*(question|problem|contents|text)[" ]*([\t;|,]|\s*$)')
 # Most TSV quotes nothing, so a cell may just begin with a quotation.
 _QUOTED = re.compile(r'(?<![^\t\n])"[^"\t\n]+"[^"\t\n][^\t\n]*')
+
+# As in "Total", "GRAND TOTAL:", "Average score" and "Total (40 questions)".
+_TOTAL_LABEL = re.compile(
+    r"""\W* (grand\ |sub[-\ ]?|overall\ )?
+    (totals?|sums?|averages?|avg|mean|median|count|overall|summe|gesamt|合计|合計|总计)
+    \W{0,3} (\d+\ ?)? (questions|problems|answers|rows|items|score|count)? \W*""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -91,6 +100,19 @@ def read_rows(path: Path) -> Iterator[Row]:
         raise InputError(f"cannot read {path}: {error}. Fetch it again.") from error
     if not count:
         raise InputError(f"{path} has no rows. Fill it or remove it.")
+
+
+def without_totals(rows: Iterable[Row], *question_fields: str) -> Iterator[Row]:
+    """Leave out the rows in which a spreadsheet sums up the others, and name each."""
+    for row in rows:
+        question = str(row.get(*question_fields) or "")
+        cells = [question]
+        if re.fullmatch(r"[\d.]*", question.strip()):  # then the label may be in another column
+            cells = list(row.fields.values())
+        if any(isinstance(cell, str) and _TOTAL_LABEL.fullmatch(cell) for cell in cells):
+            log.warning(f"  left out {row.where}, which sums up other rows")
+        else:
+            yield row
 
 
 def holds(path: Path, *fields: str) -> bool:

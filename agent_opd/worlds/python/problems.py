@@ -5,10 +5,10 @@ import random
 import re
 from dataclasses import dataclass
 
-from agent_opd.worlds import InputError, user_path
+from agent_opd.worlds import ENV_VERSION, InputError, user_path
 from agent_opd.worlds.python.rules import as_number, is_correct
 from agent_opd.worlds.split_files import held_out, log, name_unread, tables_in, tables_on_hub
-from agent_opd.worlds.tables import Row, holds, read_rows
+from agent_opd.worlds.tables import Row, holds, read_rows, without_totals
 
 _OFFICIAL = "openai/gsm8k", [f"main/{split}-00000-of-00001.parquet" for split in ("train", "test")]
 OPENINGS = {"*": "Multiply {a} by {b}", "+": "Add {a} and {b}", "**2+": "Square {a} and add {b}"}
@@ -36,7 +36,7 @@ class Problem:
         return f"{self.source}/{hashlib.sha256(self.text.encode()).hexdigest()[:16]}"
 
 
-def load(data: str, folder_name: str = "") -> dict[str, list[Problem]]:
+def load(data: str, folder_name: str = "", version: int = ENV_VERSION) -> dict[str, list[Problem]]:
     """By split. `data` is "generated", "official" (GSM8K) or a folder. A file whose name gives no
     split, such as aime24.jsonl, is a test."""
     if data == "generated":
@@ -54,7 +54,10 @@ def load(data: str, folder_name: str = "") -> dict[str, list[Problem]]:
     first: dict[tuple[str, str], tuple[str, str]] = {}  # (split, id) -> the answer, and its place
     for table in tables:
         split, problems = table.split or "test", []
-        for row in read_rows(table.path):
+        rows = read_rows(table.path)
+        if version >= 2:
+            rows = without_totals(rows, *_QUESTION)
+        for row in rows:
             problems.append(problem := parse_problem(row, table.data_set))
             answer, where = first.setdefault((split, problem.id), (problem.answer, row.where))
             if answer != problem.answer and not is_correct(problem.answer, answer):

@@ -4,6 +4,7 @@ import re
 import textwrap
 from fractions import Fraction
 
+from agent_opd.worlds import ENV_VERSION
 from agent_opd.worlds.python import marker
 
 SKILLS = (
@@ -18,6 +19,9 @@ _BLOCK = re.compile(
 )
 _THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL | re.IGNORECASE)
 _ANSWER_LINE = re.compile(r"^[*# ]*(?:final )?answer\**:(.+)", re.MULTILINE | re.IGNORECASE)
+_OPENING = re.compile(
+    r"\\boxed|<python>|<answer>|```py|^[*# ]*(?:final )?answer\**:\s*\Z", re.M | re.I
+)
 _NUMBER = re.compile(
     r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+|/0*[1-9]\d*)?|[-+]?\.\d+"
     r"|[-+]?\d(?:\.\d+)?[eE][-+]\d{1,3}",
@@ -29,16 +33,26 @@ _NOT_ONE_NUMBER = re.compile(r"\b(?:or|not|hundred|thousand|[a-z]{1,6}illion)\b|
 _ANOTHER_CHOICE = re.compile(r"(?<![\w(])\(?[A-D][.):]|^\W*(?:or|and)\b|(?:\bor |^\W*)[A-D]$")
 
 
-def parse_reply(reply: str, prefill: str = "", answer_line: bool = False) -> tuple[str, bool]:
+def parse_reply(
+    reply: str, prefill: str = "", answer_line: bool = False, version: int = ENV_VERSION
+) -> tuple[str, bool]:
     """The first block outside the thought as the action; valid if there is exactly one. Or else
-    a boxed answer or, with `answer_line`, what follows "Answer:"."""
+    a boxed answer or, with `answer_line`, what follows "Answer:". The last such answer counts,
+    unless the reply goes on to open another answer or a block, and is cut off inside it."""
     begun = "<think>" * (prefill.count("<think>") > prefill.count("</think>"))
     before, _, after = _THOUGHT.sub("", begun + reply).rpartition("</think>")  # one never opened
     reply = after if after.strip() else before
     blocks = list(_BLOCK.finditer(reply))
     if not blocks:
-        answers = _boxed(reply) or (_ANSWER_LINE.findall(reply) if answer_line else [])
-        return (f"<answer>{answers[-1].strip()}</answer>", True) if answers else ("", False)
+        spans = _boxes(reply)
+        if answer_line and not spans:
+            spans = [line.span(1) for line in _ANSWER_LINE.finditer(reply)]
+        if not spans:
+            return "", False
+        start, end = spans[-1]
+        if version >= 2 and _OPENING.search(reply, end):
+            return "", False
+        return f"<answer>{reply[start:end].strip()}</answer>", True
     if (answer := blocks[0]["answer"]) is not None:
         return f"<answer>{answer.strip()}</answer>", len(blocks) == 1
     code = blocks[0]["code"] or blocks[0]["fenced"] or ""
@@ -79,23 +93,33 @@ def as_number(text: str) -> Fraction | None:
 
 def _undress(text: str) -> str:
     """Without its box, Markdown's emphasis, LaTeX's delimiters and a closing full stop."""
-    text = re.sub(r"\\?\$|(?<!\\)\\[()\[\]]", "", (_boxed(text) or [text])[-1])
+    text = re.sub(r"\\?\$|(?<!\\)\\[()\[\]]", "", _unboxed(text))
     text = re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", text)  # as in 1 200
     text = text.replace("°", r"^\circ")
     return text.strip().removesuffix(".").strip("*_` \n").removesuffix(".")
 
 
 def _unwrap(text: str) -> str:
-    text = (_boxed(text) or [text])[-1]
+    text = _unboxed(text)
     return re.sub(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r"\1", text).strip()
 
 
-def _boxed(text: str) -> list[str]:
-    """What each closed box holds, however deep its braces nest."""
-    contents, opened = [], []
+def _unboxed(text: str) -> str:
+    """What the last box holds. That is nothing if a closed box is followed by an open one."""
+    spans = _boxes(text)
+    if not spans:
+        return text
+    start, end = spans[-1]
+    return "" if "\\boxed" in text[end:] else text[start:end]
+
+
+def _boxes(text: str) -> list[tuple[int, int]]:
+    """Where the content of each closed box starts and ends, however deep its braces nest."""
+    spans = []
+    opened = []
     for brace in re.finditer(r"\\boxed\s*\{|\\.|[{}]", text) if "\\boxed" in text else ():
         if brace[0] == "{" or brace[0].startswith("\\boxed"):
             opened.append(brace)
         elif brace[0] == "}" and opened and (start := opened.pop())[0] != "{":
-            contents.append(text[start.end() : brace.start()])
-    return contents
+            spans.append((start.end(), brace.start()))
+    return spans

@@ -2,19 +2,19 @@
 
 import re
 
-from agent_opd.worlds import InputError, split_files, user_path
+from agent_opd.worlds import ENV_VERSION, InputError, split_files, user_path
 from agent_opd.worlds.searchqa import generator, questions, retrievers
 from agent_opd.worlds.searchqa.questions import Passage, Question
 from agent_opd.worlds.searchqa.retrievers import Embedded, Remote
 from agent_opd.worlds.searchqa.rules import mentions, normalise
 from agent_opd.worlds.split_files import held_out, is_corpus, log
-from agent_opd.worlds.tables import read_rows
+from agent_opd.worlds.tables import read_rows, without_totals
 
 _OFFICIAL = "PeterJinGo/nq_hotpotqa_train", ["train.parquet", "test.parquet"]
 
 
 def load(
-    data: str, url: str, folder_name: str = ""
+    data: str, url: str, folder_name: str = "", version: int = ENV_VERSION
 ) -> tuple[dict[str, list[Question]], Embedded | Remote]:
     """The questions by split, and their retriever. `data` is "generated", "official" or a folder.
     With a `url`, no corpus is read."""
@@ -40,15 +40,19 @@ def load(
     splits, carried = {}, []
     for split, table in asked:
         found = []
-        for row in read_rows(table.path):
-            found.append(questions.parse_question(row, table.data_set))
+        rows = read_rows(table.path)
+        if version >= 2:
+            rows = without_totals(rows, *questions.QUESTION_FIELDS)
+        for row in rows:
+            found.append(questions.parse_question(row, table.data_set, version))
             carried += [] if remote or corpora else questions.own_passages(row)
         log.info(f"  {split}: {len(found):,} from {table.name}")
         splits.setdefault(split, []).extend(found)
     if corpora:
         log.info(f"  corpus: {corpora[0].name}")
-        return held_out(splits), Embedded(map(questions.parse_passage, read_rows(corpora[0])))
-    return held_out(splits), remote or Embedded(dict.fromkeys(carried))
+        passages = map(questions.parse_passage, read_rows(corpora[0]))
+        return held_out(splits), Embedded(passages, version)
+    return held_out(splits), remote or Embedded(dict.fromkeys(carried), version)
 
 
 def reference_queries(question: Question, retriever: Embedded | Remote, most: int) -> list[str]:

@@ -6,12 +6,23 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from agent_opd.worlds import InputError
+from agent_opd.worlds import ENV_VERSION, InputError
 from agent_opd.worlds.split_files import Table, is_corpus
 from agent_opd.worlds.tables import Row, holds
 
-_QUESTION = ("question", "env_kwargs.question")
+QUESTION_FIELDS = ("question", "env_kwargs.question")
 _ANSWERS = ("golden_answers", "env_kwargs.ground_truth.target", "reward_model.ground_truth.target")
+# Where MuSiQue, PopQA and others keep an answer's other accepted spellings.
+_ALIASES = (
+    "answer_aliases",
+    "metadata.answer_aliases",
+    "aliases",
+    "possible_answers",
+    "acceptable_answers",
+    "accepted_answers",
+    "alternative_answers",
+)
+_LIST_AS_TEXT = re.compile(r"""\[(['"].*['"]|[\d.]+([, ]+[\d.]+)+)\]""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -45,7 +56,7 @@ def question_tables(tables: list[Table]) -> list[tuple[str, Table]]:
     tested = [table.family for table in tables if table.split == "test"]
     found: dict[str, list[Table]] = {}
     for table in (table for table in tables if not is_corpus(table.path)):
-        if table.split or holds(table.path, *_QUESTION):
+        if table.split or holds(table.path, *QUESTION_FIELDS):
             stands_in = table.split == "validation" and table.family not in tested
             found.setdefault("test" if stands_in else table.split or "test", []).append(table)
     if not found:
@@ -53,21 +64,25 @@ def question_tables(tables: list[Table]) -> list[tuple[str, Table]]:
     return [(split, table) for split in found for table in found[split]]
 
 
-def _answers(row: Row) -> list[str]:
-    fields = (*_ANSWERS, "answers", "answer")
+def _answers(row: Row, *fields: str) -> list[str]:
     if isinstance(cell := row.get(*fields), str) and re.fullmatch(r"(?s)\s*\[.*\]\s*", cell):
         with suppress(ValueError, RecursionError):  # a list, as CSV holds one
-            row = Row(row.where, {_ANSWERS[0]: json.loads(cell)})
+            row = Row(row.where, {fields[0]: json.loads(cell)})
     answers = row.texts(*fields)
-    if not any(answer.strip() for answer in answers):
-        raise row.error('it has no "golden_answers"')
-    if re.fullmatch(r"""\[(['"].*['"]|[\d.]+([, ]+[\d.]+)+)\]""", answers[0].strip(), re.DOTALL):
+    if answers and _LIST_AS_TEXT.fullmatch(answers[0].strip()):
         raise row.error("its answers are a list written as text; use a JSON list, or one answer")
     return answers
 
 
-def parse_question(row: Row, data_set: str) -> Question:
-    text, answers = row.text(*_QUESTION), _answers(row)
+def parse_question(row: Row, data_set: str, version: int = ENV_VERSION) -> Question:
+    text = row.text(*QUESTION_FIELDS)
+    answers = _answers(row, *_ANSWERS, "answers", "answer")
+    if version >= 2:
+        for field in _ALIASES:
+            aliases = _answers(row, field)
+            answers += [alias for alias in aliases if alias.strip() and alias not in answers]
+    if not any(answer.strip() for answer in answers):
+        raise row.error('it has no "golden_answers"')
     source = "".join(row.texts("data_source", "env_kwargs.data_source")).strip().lower()
     facts = _pairs(row, "supporting_facts", "sent_id")
     titles = row.texts("metadata.supporting_titles") or [title for title, _ in facts]

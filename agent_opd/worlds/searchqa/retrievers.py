@@ -8,14 +8,16 @@ import re
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 from filelock import FileLock
 
-from agent_opd.worlds import InputError
+from agent_opd.worlds import ENV_VERSION, InputError
 from agent_opd.worlds.bm25 import Index
 from agent_opd.worlds.searchqa.questions import Passage
+from agent_opd.worlds.searchqa.rules import UNSPACED
 from agent_opd.worlds.tables import MAX_FILE_BYTES
 
 TOP_K = 3
@@ -36,7 +38,8 @@ def check_size(paths: list[Path]) -> None:
 
 
 class Embedded:
-    def __init__(self, passages: Iterable[Passage]) -> None:
+    def __init__(self, passages: Iterable[Passage], version: int = ENV_VERSION) -> None:
+        self._terms = _terms if version >= 2 else _words
         self._passages: list[Passage] = []
         digest = hashlib.sha256()
         for passage in passages:
@@ -45,15 +48,24 @@ class Embedded:
             if len(self._passages) > MAX_PASSAGES:
                 raise InputError(f"--data: {_TOO_LARGE}")
         self.digest = digest.hexdigest()[:16]
-        self._index = Index(_terms(passage.contents) for passage in self._passages)
+        self._index = Index(self._terms(passage.contents) for passage in self._passages)
 
     def search(self, query: str) -> list[Passage]:
-        found = self._index.search(dict.fromkeys(_terms(query)), TOP_K)
+        found = self._index.search(dict.fromkeys(self._terms(query)), TOP_K)
         return [self._passages[row] for row, _ in found]
 
 
-def _terms(text: str) -> list[str]:
+def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text.lower())
+
+
+def _terms(text: str) -> list[str]:
+    """Words or, in a script without spaces, characters and their pairs, as in Lucene's CJK."""
+    terms = _words(re.sub(UNSPACED, " ", text))
+    for stretch in re.findall(f"{UNSPACED}+", text):
+        terms += list(stretch)
+        terms += [first + second for first, second in pairwise(stretch)]
+    return terms
 
 
 def without_secrets(url: str) -> str:

@@ -8,6 +8,15 @@ from collections.abc import Iterable
 from agent_opd.worlds.searchqa.questions import Passage
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# Scripts in which no space marks the end of a word. Korean joins its particles to a name.
+UNSPACED = (
+    "["
+    "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Burmese and Khmer
+    "\u3041-\u30ff\uff66-\uff9f"  # Japanese kana
+    "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Chinese characters
+    "\uac00-\ud7a3"  # Korean
+    "]"
+)
 _SKILLS = (
     "[Privileged skills]\n"
     "Search before you answer, and answer only with what a passage has stated.\n"
@@ -54,8 +63,13 @@ def exact_match(prediction: str, answers: Iterable[str]) -> bool:
 
 def mentions(text: str, phrases: Iterable[str]) -> bool:
     """One of the phrases occurs as whole words. One that normalises to nothing never does."""
-    words = f" {normalise(text)} "
-    return any(phrase and f" {phrase} " in words for phrase in map(normalise, phrases))
+    words = f" {_words(text)} "
+    return any(phrase and f" {phrase} " in words for phrase in map(_words, phrases))
+
+
+def _words(text: str) -> str:
+    """In a script without spaces, each character counts as a word."""
+    return normalise(re.sub(UNSPACED, r" \g<0> ", text))
 
 
 def skill_text(data_set: str) -> str:
