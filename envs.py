@@ -78,6 +78,7 @@ class Env:
     instruction = "Reason inside <think></think>, then write one action inside <action></action>."
     threads = 1  # how many episodes may reset or step at once; raise it if they wait on something
     exact_actions = True  # set from --exact-actions; the papers' environments go without
+    rules_version = ENV_VERSION  # a stored run keeps the env_version that it began with
     _tail = 30  # how much of a reply without action tags is played
 
     # What the methods know of this world, as static methods. docs/your-environment.md has examples.
@@ -341,9 +342,7 @@ class SearchQA(_ToolUse):
 
     @classmethod
     def from_settings(cls, settings: Any, folder_name: str = "") -> Env:
-        return cls(
-            settings.data, settings.retriever, settings.max_turns, folder_name, settings.env_version
-        )
+        return cls(settings.data, settings.retriever, settings.max_turns, folder_name)
 
     def __init__(
         self,
@@ -351,9 +350,10 @@ class SearchQA(_ToolUse):
         retriever: str = "",
         max_turns: int = 4,
         folder_name: str = "",
-        version: int = ENV_VERSION,
     ) -> None:
-        self._splits, self._retriever = collection.load(data, retriever, folder_name, version)
+        self._splits, self._retriever = collection.load(
+            data, retriever, folder_name, self.rules_version
+        )
         self._questions = {each.id: each for split in self._splits.values() for each in split}
         self._max_turns = max_turns
 
@@ -409,18 +409,13 @@ class PythonTool(_ToolUse):
         unconfined = settings.plays_shipped_model and not confinement.is_available()
         sandbox = settings.sandbox.strip() or ("none" if unconfined else "")
         limits = Limits(settings.tool_seconds, settings.tool_megabytes, settings.max_turns, sandbox)
-        return cls(settings.data, limits, folder_name, settings.env_version)
+        return cls(settings.data, limits, folder_name)
 
     def __init__(
-        self,
-        data: str = "generated",
-        limits: Limits | None = None,
-        folder_name: str = "",
-        version: int = ENV_VERSION,
+        self, data: str = "generated", limits: Limits | None = None, folder_name: str = ""
     ) -> None:
         self._limits = limits or Limits()
-        self._version = version
-        self._splits = problems.load(data, folder_name, version)
+        self._splits = problems.load(data, folder_name, self.rules_version)
         self._generated, self._asks_for_line = data == "generated", False
         self._problems = {each.id: each for split in self._splits.values() for each in split}
         self._interpreter = Interpreter(self._limits)
@@ -449,7 +444,7 @@ class PythonTool(_ToolUse):
         self._interpreter.close()
 
     def parse(self, reply: str, prefill: str = "") -> tuple[str, bool]:
-        return python_rules.parse_reply(reply, prefill, self._asks_for_line, self._version)
+        return python_rules.parse_reply(reply, prefill, self._asks_for_line, self.rules_version)
 
     def reference_path(self, task: Task) -> list[str] | None:
         """The worked solution's calculations, a cell each."""

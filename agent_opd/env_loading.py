@@ -39,6 +39,8 @@ def make_env(settings: Any, folder_name: str = "") -> Env:
     settings.require_flags_of(family)
     if family != "alfworld":
         settings.require("engine", settings.engine == "builtin", "builtin without --env alfworld")
+    if settings.env_version != cls.rules_version:  # on the class, so that any __init__() sees it
+        cls = type(cls.__name__, (cls,), {"rules_version": settings.env_version})
     build = partial(cls.from_settings, settings, folder_name)
     if built_in:
         env = build()

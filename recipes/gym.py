@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from agent_opd.dice import Dice
-from agent_opd.worlds import ENV_VERSION, InputError
+from agent_opd.worlds import InputError
 from envs import Env, Observation, Task
 
 if __name__ == "gym":  # --env puts this folder on sys.path, and libraries look for OpenAI's gym
@@ -32,13 +32,6 @@ class Gym(Env):
     actions: Sequence[str] = ()  # the names of discrete actions, in order, or a text game's moves
     game: Any = None  # the wrapped environment, during an episode
     _earned = 0.0  # in this episode, before the latest step
-    _version = ENV_VERSION
-
-    @classmethod
-    def from_settings(cls, settings: Any, folder_name: str = "") -> Env:
-        env = cls() if settings.data == "generated" else cls(data=settings.data)
-        env._version = settings.env_version
-        return env
 
     def __init__(self, data: str = "") -> None:
         self.data = data or self.data
@@ -83,8 +76,8 @@ class Gym(Env):
             return info["is_success"]
         if self._id.startswith("CliffWalking"):  # every step costs, and only the goal ends it
             return terminated
-        if self._id.startswith("FrozenLake") and self._version >= 2:  # its rewards are an option
-            lake = self.game.unwrapped
+        if self._id.startswith("FrozenLake") and self.rules_version >= 2:
+            lake = self.game.unwrapped  # its rewards are an option, so they tell nothing
             return terminated and lake.desc.flat[lake.s] == b"G"
         if not terminated or reward <= 0:
             return False
@@ -92,7 +85,7 @@ class Gym(Env):
         total = round(self._earned + reward, 6)
         if self._earned > 0 and total > 1 and not self._is_gem:
             raise self._cannot_judge("pays points as it goes")
-        if self._is_gem or self._version < 2:
+        if self._is_gem or self.rules_version < 2:
             # GEM gives partial credit at a defeat, and adds it to the parts when time is up.
             return reward >= 1 or (total >= 1 and not truncated)
         if reward < 1 and total < 1:

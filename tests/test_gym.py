@@ -12,9 +12,10 @@ import pytest
 import grpo
 from agent_opd import experiment
 from agent_opd.checked import Checked
+from agent_opd.env_loading import make_env
 from agent_opd.worlds import InputError
 from recipes.gym import Gym, _show
-from tests.helpers import FLAGS, ROOT, read_log
+from tests.helpers import FLAGS, ROOT, read_log, small
 
 LAKE = "FrozenLake-v1(is_slippery=False)"
 
@@ -134,9 +135,10 @@ def test_the_lakes_goal_is_a_win_whatever_it_pays(gymnasium, rewards):
     assert [play(lake, moves)[-1].won for moves in ("22", "0", "20")] == [True, False, False]
 
 
-def test_a_stored_run_judges_as_it_began(gymnasium):
+def test_a_stored_run_judges_as_it_began(gymnasium, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
     data = "FrozenLake-v1(is_slippery=False, desc=['SG'], reward_schedule=(0.5, 0, 0))"
-    stored = Gym.from_settings(SimpleNamespace(data=data, env_version=1))
+    stored = make_env(small(env="recipes/gym.py:Gym", data=data, env_version=1))
     assert not play(stored, "2")[-1].won
 
 
