@@ -21,7 +21,7 @@ Rules and settings follow the authors' code; we could not open the paper. Depart
 7. The turn limit is the paper's 50, where their Qwen2.5 launcher inherits 30.
 8. A task without a path borrows its group's shortest win (an option of theirs), or gets GRPO only.
 9. The matchers for Search-QA and for any other environment are ours.
-10. The laptop preset has a larger distill_coef and, in the workshop, a frozen teacher.
+10. The teacher is frozen, except under the paper preset. A tiny model has a larger distill_coef.
 11. Text after </action> leaves a reply valid, as in the other scripts. On ALFWorld, theirs is not.
 12. --teacher-rate, --fade-updates, --loss and --path are ours. The paper preset uses none of them.
 13. A token whose gap exceeds the clamp of 20 gets no push. In their code it gets the opposite one.
@@ -69,12 +69,12 @@ class Settings(SharedSettings):
         "searchqa": {"kl_coef": 0.0},
         "python": {"kl_coef": 0.0},
     }
-    BY_FLAG = {  # departure 14
-        "preset": {"laptop": {"skip_special_tokens": False}, "gpu": {"skip_special_tokens": False}}
-    }
+    # Ours, because with the authors' values a student can collapse: see departures 10 and 14.
+    STABLE: ClassVar[dict[str, Any]] = {"teacher_rate": 0.0, "skip_special_tokens": False}
+    BY_FLAG = {"preset": {"laptop": STABLE, "gpu": STABLE}}
     # On the tiny model the paper's weight gives about 1% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
-    LAPTOP_BY_ENV = {"workshop": {"distill_coef": 1.0, "teacher_rate": 0.0}}
+    LAPTOP_BY_ENV = {"workshop": {"distill_coef": 1.0}}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -252,7 +252,8 @@ def choose_device(name: str) -> torch.device:
     if name not in available:
         raise InputError(
             f"--device: torch {torch.__version__} finds {', '.join(available)}, not {name}. If "
-            "there is such a card, install a build for it and its driver from pytorch.org."
+            "there is such a GPU, install a build for it and its driver from pytorch.org. "
+            "To go on without one, add --device cpu."
         )
     return torch.device(name)
 
