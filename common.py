@@ -26,7 +26,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from agent_opd import loading, memory, parallel, passes
+from agent_opd import adapters, loading, memory, parallel, passes
 from agent_opd.chat import Chat, Prompt
 from agent_opd.settings import Settings
 from agent_opd.similarity import first_alike
@@ -102,7 +102,7 @@ Score = Callable[..., list[Tensor]]  # Policy.score, as `credit` gets it
 
 def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     """A chat model such as Qwen, and its tokenizer. Under LoRA, only the adapters will train."""
-    narrow_base = loading.lora_rank(settings) and loading.uses_bfloat16(settings, device)
+    narrow_base = adapters.lora_rank(settings) and loading.uses_bfloat16(settings, device)
     with loading.located(settings) as name:  # a folder, or a name on the Hugging Face hub
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -118,7 +118,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     if settings.gradient_checkpointing:
         memory.checkpoint_layers(model)
     if settings.adapter:
-        model = loading.with_adapter(model, settings)
+        model = adapters.with_adapter(model, settings)
     elif rank := settings.lora_rank:
         from peft import LoraConfig, get_peft_model  # slow to import
 

@@ -19,7 +19,17 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from agent_opd import card, console, fingerprints, loading, memory, outputs, parallel, runconfig
+from agent_opd import (
+    adapters,
+    card,
+    console,
+    fingerprints,
+    loading,
+    memory,
+    outputs,
+    parallel,
+    runconfig,
+)
 from agent_opd.checks import plain_part
 from agent_opd.console import flag
 from agent_opd.settings import Settings
@@ -214,9 +224,9 @@ class RunFolder:
             return
         model, tokenizer = policy.model, policy.chat.tokenizer
         with outputs.all_at_once(self.path, "model", _MAKE_ROOM) as stage:
-            if loading.lora_rank(policy.settings):
+            if adapters.lora_rank(policy.settings):
                 model.save_pretrained(stage / "adapter", save_embedding_layers=False)
-                model = loading.with_adapters_merged(model)
+                model = adapters.with_adapters_merged(model)
             loading.save_model(model, tokenizer, policy.own_defaults, stage / "model")
             latest = (self.read(log)[-1] for log in ("evaluations.jsonl", "episodes.jsonl"))
             texts = card.texts(policy.settings, self.config["method"], update, *latest)

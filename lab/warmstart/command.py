@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from agent_opd import console, loading, memory, outputs, runconfig
+from agent_opd import adapters, console, loading, memory, outputs, runconfig
 from agent_opd.console import flag
 from agent_opd.experiment import evaluation_subset, play_once, reseed
 from agent_opd.settings import Settings, make_settings
@@ -147,7 +147,7 @@ def _from_pretrained(source: Lessons, settings: Settings, steps: int) -> Policy:
     stream = imitation.shuffled(source.examples(rng), rng, pool_size=256)
     imitation.train(policy, source.env, stream, steps, _PRETRAINED_TURNS)
     if settings.lora_rank:
-        policy.model = loading.with_adapters_merged(policy.model)
+        policy.model = adapters.with_adapters_merged(policy.model)
     return policy
 
 
