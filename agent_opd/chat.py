@@ -27,24 +27,58 @@ class Prompt:
     shortened: bool = False
 
 
+def render(tokenizer: Any, messages: list[dict[str, str]], **options: Any) -> str:
+    """The text that the chat template writes before a reply, with thinking off."""
+    template = tokenizer.get_chat_template()
+    template = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
+    options = {"add_generation_prompt": True, "enable_thinking": False, **options}
+    return tokenizer.apply_chat_template(
+        messages, chat_template=template, tokenize=False, **options
+    )
+
+
+def render_history(tokenizer: Any, messages: list[dict[str, str]]) -> str:
+    """The text of a finished conversation, or "" if the template cannot write one."""
+    try:
+        return render(tokenizer, messages, add_generation_prompt=False)
+    except Exception:  # such a template is still of use, as our prompts are one message each
+        return ""
+
+
 class Chat:
     def __init__(
-        self, tokenizer: Any, model_end_ids: int | list[int] | None, plain_reasoning: bool = False
+        self,
+        tokenizer: Any,
+        model_end_ids: int | list[int] | None,
+        plain_reasoning: bool = False,
+        strict: bool = True,
     ) -> None:
+        """With `strict`, we also heed the template's end of turn and the agent's special tags."""
         self.tokenizer = tokenizer
-        ends = model_end_ids if isinstance(model_end_ids, list) else [model_end_ids]
-        # Qwen stops on either of two tokens, though its tokenizer names one.
-        self.end_ids = sorted({end for end in [*ends, tokenizer.eos_token_id] if end is not None})
-        special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
+        self._strict = strict
+        messages = [
+            {"role": "user", "content": "\0"},
+            {"role": "assistant", "content": "\1"},
+            {"role": "user", "content": "\2"},
+        ]
+        # A system prompt may name the agent's tags, so the text before the first message goes.
+        between_turns = render_history(tokenizer, messages).partition("\0")[2]
+        after_reply = between_turns.partition("\1")[2].partition("\2")[0]
+        self.end_ids = self._find_end_ids(model_end_ids, after_reply)
+
+        added = tokenizer.added_tokens_decoder
+        special = {i: token.content for i, token in added.items() if token.special}
         self.special_ids = {*special, *self.end_ids}
-        # Some models mark their think tags as special, but the instruction has to name them.
-        markers = sorted(set(special.values()) - {"<think>", "</think>"})
-        self._markers = re.compile("|".join(map(re.escape, markers)) or "(?!)")
-        jinja = tokenizer.get_chat_template()
-        jinja = _ASKS_THE_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), jinja)
-        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-        message = [{"role": "user", "content": " \0 "}]
-        written = tokenizer.apply_chat_template(message, chat_template=jinja, **options)
+        self._special = re.compile("|".join(map(re.escape, sorted(special.values()))) or "(?!)")
+        # Control tokens build the conversation. Tags, such as <search> and </search>, are text.
+        names = {token.content for token in added.values()}
+        self._control = {name for name in names if name in between_turns}
+        self._control |= {tokenizer.bos_token, tokenizer.eos_token}
+        self._tags = _paired_tags(names - self._control) if strict else set()
+        self._silent_ids = set(self.end_ids) - {i for i in added if added[i].content in self._tags}
+        self._control |= {special[i] for i in self._silent_ids if i in special}
+
+        written = render(tokenizer, [{"role": "user", "content": " \0 "}])
         self._trims = " \0 " not in written  # as Llama's and Gemma's templates do
         self.frame = written.replace(" \0 ", "\0")  # all that it writes, around the user's text
         self.prefill = self.frame.rpartition("\0")[2]
@@ -53,6 +87,25 @@ class Chat:
         self.end_id = next(closing, tokenizer.eos_token_id or self.end_ids[0])
         self._ids = lru_cache(maxsize=4096)(self._ids_of)  # a group's prompts often agree
         self._thought_is_closed = plain_reasoning and "</think>" in self.prefill
+
+    def _find_end_ids(self, model_end_ids: int | list[int] | None, after_reply: str) -> list[int]:
+        """`after_reply` is what the template writes between a reply and the next message."""
+        listed = model_end_ids if isinstance(model_end_ids, list) else [model_end_ids]
+        # Qwen stops on either of two tokens, though its tokenizer names one.
+        ends = {end for end in [*listed, self.tokenizer.eos_token_id] if end is not None}
+        # Many copies of Gemma list only <eos>, though its replies end with <end_of_turn>.
+        closing = [
+            token for token in self.encode(after_reply) if self.tokenizer.decode([token]).strip()
+        ]
+        is_unlisted = closing and ends.isdisjoint(closing)
+        if self._strict and is_unlisted and closing[0] in self.tokenizer.added_tokens_decoder:
+            ends.add(closing[0])
+        if not ends:
+            raise InputError(
+                f"the model {self.tokenizer.name_or_path} has no end token, so no reply would end. "
+                "Set eos_token in its tokenizer_config.json."
+            )
+        return sorted(ends)
 
     def prompt(
         self,
@@ -95,7 +148,8 @@ class Chat:
             ids = self._message(situation, prompt.instruction)
             return replace(prompt, situation=situation, ids=ids)
         # A BOS token stays first. One that also opens each message, as SmolLM2's, is a role's mark.
-        bos, told = self.tokenizer.bos_token_id, self.encode(self.defuse(f"{text}\n\n"))
+        bos = self.tokenizer.bos_token_id
+        told = self.encode(self.defuse(f"{text}\n\n", prompt.instruction))
         first = int(prompt.ids[0] == bos and prompt.ids.count(bos) == 1)
         return replace(prompt, ids=prompt.ids[:first] + told + prompt.ids[first:])
 
@@ -104,7 +158,8 @@ class Chat:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, reply_ids: list[int]) -> str:
-        return self.tokenizer.decode([token for token in reply_ids if token not in self.end_ids])
+        """Without the end token, unless that is a tag such as </answer>."""
+        return self.tokenizer.decode([x for x in reply_ids if x not in self._silent_ids])
 
     def up_to_end(self, row: list[int], at_action: bool) -> list[int]:
         """A row of generate() without the end tokens that pad it. A reply that was stopped at its
@@ -124,12 +179,29 @@ class Chat:
         return torch.tensor(over, device=ids.device)
 
     def _message(self, situation: str, instruction: str) -> list[int]:
-        return self._ids(f"{situation}\n{instruction}")
+        return self._ids(self.defuse(f"{situation}\n{instruction}", instruction))
 
     def _ids_of(self, text: str) -> list[int]:
-        text = self.defuse(text)
         return self.encode(self.frame.replace("\0", text.strip() if self._trims else text))
 
-    def defuse(self, text: str) -> str:
-        """History repeats what the model wrote, where "<|im_end|>" must not end the message."""
-        return self._markers.sub(" ", text)
+    def defuse(self, text: str, instruction: str = "") -> str:
+        """History repeats what the model wrote, where "<|im_end|>" must not end the message. So
+        special tokens become blanks, apart from tags and those that the instruction names."""
+
+        def kept_or_blank(match: re.Match[str]) -> str:
+            token = match[0]
+            is_named = self._strict and token in instruction and token not in self._control
+            is_tag = token in self._tags or token in ("<think>", "</think>")
+            return token if is_named or is_tag else " "
+
+        return self._special.sub(kept_or_blank, text)
+
+
+def _paired_tags(tokens: set[str]) -> set[str]:
+    """Those that come as a pair, such as <search> and </search>."""
+    tags = set()
+    for closing in tokens:
+        opening = closing.replace("</", "<", 1)
+        if closing.startswith("</") and opening in tokens:
+            tags.update([opening, closing])
+    return tags

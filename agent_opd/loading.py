@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from agent_opd import env_loading, memory
+from agent_opd import env_loading, memory, refusals
 from agent_opd.chat import Chat
 from agent_opd.own_files import TINY_MODELS, shipped_or_own
 from agent_opd.settings import AnySettings, Settings
@@ -34,6 +34,11 @@ def located(settings: Settings) -> Iterator[str]:
     except Exception as error:  # the hub, JSON and safetensors each raise their own kinds
         if isinstance(error, InputError) or memory.is_out_of_memory(error):
             raise
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"the model {name} needs custom code from its repository, which we never run. Use "
+                f"a family that transformers {transformers.__version__} has built in."
+            ) from error
         raise InputError(
             f"cannot load the model {name}: {first_line(error)} Check the name and your "
             "connection, or give --model a folder with a tokenizer and safetensors weights."
@@ -46,40 +51,64 @@ def load_config(settings: Settings) -> Any:
     """Without the weights, so that what cannot work is refused before they are fetched."""
     with located(settings) as name:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"the model {name} is a {config.model_type}. Give --model a chat model.")
-    needed = settings.max_prompt_tokens + settings.max_new_tokens
-    if needed > (positions := getattr(config, "max_position_embeddings", needed)):
-        raise InputError(
-            f"the model {name} reads at most {positions} tokens, but --max-prompt-tokens and "
-            f"--max-new-tokens add up to {needed}. Lower one of them."
-        )
+        refusals.check_architecture(name, config)
+        refusals.check_length(name, config, settings)
+        _avoid_hub_kernels(name, config)
     return config
+
+
+def _avoid_hub_kernels(name: str, config: Any) -> None:
+    """A config.json can ask for kernels, which are code from the hub. transformers would fetch
+    and run them in spite of trust_remote_code=False and use_kernels=False."""
+    # None stands for the library's default, in plain torch. It also reaches nested configs.
+    config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
+    config._experts_implementation = "eager" if config._experts_implementation == "eager" else None
+    for part in (config, config.get_text_config()):
+        quantization = getattr(part, "quantization_config", None)
+        if not quantization:
+            continue
+        method = quantization.get("quant_method", "an unnamed method")
+        if method not in ("fp8", "mxfp4"):
+            raise InputError(
+                f"the model {name} is quantized with {method}. Such weights cannot be trained or "
+                "merged with an adapter here. Give --model the version that is not quantized."
+            )
+        quantization["dequantize"] = True  # into ordinary weights, as they load
+
+
+def load_tokenizer(settings: Settings) -> Any:
+    """Refuses one whose chat template we cannot follow."""
+    with located(settings) as name:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    refusals.check_template(name, tokenizer)
+    if settings.strict_model:
+        refusals.check_thoughts(name, tokenizer)
+    return tokenizer
 
 
 def open_chat(settings: Settings) -> Chat:
     """The tokenizer's side of a model, without its weights."""
-    with located(settings) as name:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    _require_template(name, tokenizer)
-    return Chat(tokenizer, None, settings.plain_reasoning)
-
-
-def _require_template(name: str, tokenizer: Any) -> None:
-    if not tokenizer.chat_template:
-        raise InputError(f"the model {name} has no chat template. Use an instruction-tuned one.")
+    return Chat(load_tokenizer(settings), None, settings.plain_reasoning, settings.strict_model)
 
 
 @torch.no_grad()
-def checked(name: str, tokenizer: Any, model: Any, report: dict[str, Any]) -> Any:
+def checked(name: str, model: Any, report: dict[str, Any]) -> Any:
     """Training calls the decoder and the head apart, so together they must be the model."""
-    _require_template(name, tokenizer)
     if missing := report["missing_keys"]:
         raise InputError(f"the model {name} lacks weights, such as {min(missing)}. Fetch it again.")
     ids = torch.arange(4, device=model.device)[None]
-    hidden = model.eval().get_decoder()(input_ids=ids).last_hidden_state
-    ours = as_the_model_scales(model.get_output_embeddings()(hidden), model)
-    if not torch.allclose(ours, model(input_ids=ids).logits, atol=1e-3, rtol=1e-3):
+    try:
+        hidden = model.eval().get_decoder()(input_ids=ids).last_hidden_state
+        ours = as_the_model_scales(model.get_output_embeddings()(hidden), model)
+        theirs = model(input_ids=ids).logits
+    except Exception as error:  # each architecture fails in its own way
+        if memory.is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"the model {name} loads, but we cannot run the decoder and the head of its "
+            f"architecture, {model.config.model_type}: {first_line(error)} Use another family."
+        ) from error
+    if not torch.allclose(ours, theirs, atol=1e-3, rtol=1e-3):
         raise InputError(
             f"the model {name} gives logits that are not finite, or makes them in a way that "
             "as_the_model_scales() in loading.py does not know. Add it there, or use another model."

@@ -5,6 +5,7 @@ they are laid out as a *prefix tree*. None of this changes a result beyond round
 Axes: R rows, L positions, N reply tokens.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from os.path import commonprefix
@@ -22,13 +23,41 @@ _TREE_ARCHITECTURES = ("gpt2", "granite", "llama", "mistral", "olmo2", "phi3", "
 _CACHE = "cache" if int(transformers.__version__.split(".")[1]) >= 24 else "past_key_values"  # 5.x
 
 
-def pack(model: Any, prompts: Rows, replies: Rows) -> tuple[dict, Tensor, Tensor, Tensor]:
+def length_fault(config: Any, length: int, strict: bool) -> str:
+    """Why a model must not read so many tokens at once, or "" if it may."""
+    if strict:
+        config = config.get_text_config()
+        switch = _rope_switch(config)
+        if length > switch:
+            return f"changes its position encoding (RoPE) for a whole batch past {switch} tokens"
+    # This is also where dynamic NTK scaling would begin, which has the same fault.
+    positions = getattr(config, "max_position_embeddings", length)
+    return f"reads at most {positions} tokens" if length > positions else ""
+
+
+def _rope_switch(config: Any) -> float:
+    """LongRoPE takes other frequencies once the longest row of a batch passes this length. One
+    long prompt would then change the probabilities of every short one beside it."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in [rope, *rope.values()]:  # some models have a set for each type of layer
+        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+            return parameters["original_max_position_embeddings"]
+    return math.inf
+
+
+def pack(
+    model: Any, prompts: Rows, replies: Rows, strict: bool = True
+) -> tuple[dict, Tensor, Tensor, Tensor]:
     """The model's inputs; for each distinct prediction of a reply token, its place in the
     flattened [R · L] and that token; and [N] indices into those two."""
     pairs = list(zip(prompts, replies, strict=True))
     length = max(len(prompt) + len(reply) for prompt, reply in pairs)
-    if length > getattr(model.config, "max_position_embeddings", length):  # only a teacher's can
-        raise InputError(f"a teacher cannot read {length} tokens. Lower --max-prompt-tokens.")
+    fault = length_fault(model.config, length, strict)
+    if fault:  # the student's lengths were checked as the model loaded
+        raise InputError(
+            f"a teacher cannot read {length} tokens: the model {fault}. Lower "
+            "--max-prompt-tokens, or shorten what the teacher is told."
+        )
     # Position i predicts token i + 1, so the last token need not be fed.
     tree = _tree(model, [(prompt + reply)[:-1] for prompt, reply in pairs])
     predictions = [
