@@ -24,7 +24,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from agent_opd import adapters, loading, memory, parallel, passes
 from agent_opd.chat import Chat, Prompt
@@ -103,10 +103,13 @@ Score = Callable[..., list[Tensor]]  # Policy.score, as `credit` gets it
 def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     """A chat model such as Qwen, and its tokenizer. Under LoRA, only the adapters will train."""
     narrow_base = adapters.lora_rank(settings) and loading.uses_bfloat16(settings, device)
+    config = loading.load_config(settings)  # these three refuse what would not work
+    tokenizer = loading.load_tokenizer(settings)
+    adapters.check_fit(config, tokenizer, settings)
     with loading.located(settings) as name:  # a folder, or a name on the Hugging Face hub
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
+            config=config,
             dtype=torch.float32,  # in bfloat16, steps of 1e-6 would be rounded away
             device_map={"": "cpu" if narrow_base else device},  # it may fit only once narrowed
             use_safetensors=True,
@@ -114,7 +117,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
             trust_remote_code=False,
             output_loading_info=True,
         )
-        model = loading.checked(name, tokenizer, *loaded)  # refused if it lacks weights, for one
+        model = loading.checked(name, *loaded)  # refused if it lacks weights, for one
     if settings.gradient_checkpointing:
         memory.checkpoint_layers(model)
     if settings.adapter:
@@ -134,7 +137,8 @@ class Policy:
 
     def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
         self.model = model.eval()  # for good: with dropout, equal weights would score unequally
-        self.chat = Chat(tokenizer, model.generation_config.eos_token_id, settings.plain_reasoning)
+        end_ids = model.generation_config.eos_token_id
+        self.chat = Chat(tokenizer, end_ids, settings.plain_reasoning, settings.strict_model)
         self.settings, self.rollout_batch = settings, settings.rollout_batch
         # The model's own top-k, top-p and penalties would sample from what we do not score.
         self.own_defaults, model.generation_config = model.generation_config, GenerationConfig()
@@ -193,7 +197,8 @@ class Policy:
         """Score the sampled replies, with gradient. Each is read after its own prompt. Equal
         predictions are made once, as a row each, and `row_of` gives the N tokens their rows."""
         prompts, replies = [t.prompt.ids for t in turns], [t.reply_ids for t in turns]
-        inputs, predicting, sampled, row_of = passes.pack(self.model, prompts, replies)
+        strict = self.settings.strict_model
+        inputs, predicting, sampled, row_of = passes.pack(self.model, prompts, replies, strict)
         with self.autocast():
             states = self.model.get_decoder()(**inputs, use_cache=False).last_hidden_state
         hidden = states.flatten(0, 1)[predicting]  # [rows, width]: position i predicts token i + 1

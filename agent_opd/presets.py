@@ -17,7 +17,12 @@ BATCH_SIZES = ("tasks_per_update", "group_size", "max_turns")
 _OF_AN_ENV = ("paper", "laptop", "gpu", "generated", "tiny")  # within Env.default_settings
 _AMPLE_MEMORY = 12 << 30  # bytes, from which a laptop need not recompute layers
 
-_EVERY_RUN = {"plain_reasoning": True, "engine": "builtin", "eval_split": "test"}
+_EVERY_RUN = {
+    "plain_reasoning": True,
+    "strict_model": True,
+    "engine": "builtin",
+    "eval_split": "test",
+}
 _PRESETS: dict[str, Layer] = {
     "paper": {"rollout_batch": 128},
     "laptop": {

@@ -225,7 +225,7 @@ class RunFolder:
         model, tokenizer = policy.model, policy.chat.tokenizer
         with outputs.all_at_once(self.path, "model", _MAKE_ROOM) as stage:
             if adapters.lora_rank(policy.settings):
-                model.save_pretrained(stage / "adapter", save_embedding_layers=False)
+                adapters.save_adapter(model, stage / "adapter")
                 model = adapters.with_adapters_merged(model)
             loading.save_model(model, tokenizer, policy.own_defaults, stage / "model")
             latest = (self.read(log)[-1] for log in ("evaluations.jsonl", "episodes.jsonl"))

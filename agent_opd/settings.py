@@ -103,6 +103,9 @@ class Settings:
     stop_at_action: bool = False  # end a reply with its action's closing tag, to save decode steps
     plain_reasoning: bool = False  # ask for no <think> tags if the chat template has closed them
     exact_actions: bool = False  # keep an action's case and allow Chinese; the papers do neither
+    # keep tags that are special tokens, end a reply where the chat template does, and refuse a
+    # model or adapter that would play or train wrong
+    strict_model: bool = False
 
     # Schedulers.
 

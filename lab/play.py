@@ -181,7 +181,8 @@ class _Game:
         (turn.outcome,) = worlds.step([episode], [turn.action])
         if self.policy:
             chat = self.policy.chat  # a typed "<|im_end|>" must not become the end token
-            turn.reply_ids = chat.encode(chat.defuse(turn.reply)) + [chat.end_id]
+            text = chat.defuse(turn.reply, turn.prompt.instruction)
+            turn.reply_ids = chat.encode(text) + [chat.end_id]
             turn.logprobs = turn.start_logprobs = self.policy.score([turn])[0]
 
     def _show_student(self, turn: Turn) -> None:
