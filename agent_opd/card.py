@@ -21,7 +21,7 @@ from agent_opd.worlds.searchqa.retrievers import without_secrets
 TASKS = ["data", "engine", "goals", "split_by", "max_turns", "eval_split", "eval_tasks"]
 TASKS += ["tool_seconds", "tool_megabytes"]
 PROMPTS = ["history", "max_prompt_tokens", "max_new_tokens", "eval_temperature", "skill_prompt"]
-PROMPTS += ["plain_reasoning", "stop_at_action", "exact_actions", "seed"]
+PROMPTS += ["plain_reasoning", "stop_at_action", "exact_actions", "strict_model", "seed"]
 _RECORD = "training.json"
 _CARD = """---
 library_name: transformers

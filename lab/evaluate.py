@@ -28,7 +28,7 @@ PLAYING = (  # the shared settings that matter without training
     *("sandbox", "tool_seconds", "tool_megabytes", "env_seconds", "seed", "device", "dtype"),
     *("max_turns", "history", "max_prompt_tokens", "max_new_tokens", "rollout_batch"),
     *("eval_split", "eval_tasks", "eval_temperature", "skill_prompt", "out", "repeats"),
-    *("exact_actions", "plain_reasoning", "stop_at_action"),
+    *("exact_actions", "plain_reasoning", "stop_at_action", "strict_model"),
 )
 
 
