@@ -6,14 +6,14 @@ A sweep over such a flag would report a null result that is false.
 import ast
 from pathlib import Path
 
-from agent_opd import loading
+from agent_opd import adapters
 from agent_opd.settings import Settings
 from agent_opd.worlds import InputError
 
 
 def refuse_unused(settings: Settings, script: Path) -> None:
     settings.refuse_unused_flags()
-    if settings.adapter and settings.lora_rank != loading.lora_rank(settings):
+    if settings.adapter and settings.lora_rank != adapters.lora_rank(settings):
         settings.require_defaults("with --adapter, which has its own rank", "lora_rank")
 
     nodes = list(ast.walk(ast.parse(script.read_bytes())))
