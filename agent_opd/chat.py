@@ -72,11 +72,13 @@ class Chat:
         self._special = re.compile("|".join(map(re.escape, sorted(special.values()))) or "(?!)")
         # Control tokens build the conversation. Tags, such as <search> and </search>, are text.
         names = {token.content for token in added.values()}
-        self._control = {name for name in names if name in between_turns}
-        self._control |= {tokenizer.bos_token, tokenizer.eos_token}
-        self._tags = _paired_tags(names - self._control) if strict else set()
-        self._silent_ids = set(self.end_ids) - {i for i in added if added[i].content in self._tags}
-        self._control |= {special[i] for i in self._silent_ids if i in special}
+        control = {name for name in names if name in between_turns}
+        control.update([tokenizer.bos_token, tokenizer.eos_token])
+        self._tags = _paired_tags(names - control) if strict else set()
+        # Some agents list a closing tag as an end token. A reply's text keeps that one.
+        tag_ids = tokenizer.convert_tokens_to_ids(list(self._tags))
+        self._silent_ids = set(self.end_ids) - set(tag_ids)
+        self._control = control | {special[i] for i in self._silent_ids if i in special}
 
         written = render(tokenizer, [{"role": "user", "content": " \0 "}])
         self._trims = " \0 " not in written  # as Llama's and Gemma's templates do
