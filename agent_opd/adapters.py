@@ -81,7 +81,7 @@ def _check_tokenizer(config: Any, ours: Any, settings: Settings) -> None:
         fault = f"tokens that --model lacks or numbers otherwise, such as {min(changed)!r}"
     elif their_chat.frame != our_chat.frame:
         fault = f"a chat template that writes {their_chat.frame!r}, not {our_chat.frame!r}"
-    elif their_chat.end_id not in our_chat.end_ids:
+    elif set(their_chat.end_ids).isdisjoint(our_chat.end_ids):
         fault = f"another end token, {theirs.convert_ids_to_tokens(their_chat.end_id)}"
     else:
         return

@@ -64,7 +64,10 @@ class Chat:
         # A system prompt may name the agent's tags, so the text before the first message goes.
         between_turns = render_history(tokenizer, messages).partition("\0")[2]
         after_reply = between_turns.partition("\1")[2].partition("\2")[0]
-        self.end_ids = self._find_end_ids(model_end_ids, after_reply)
+        ends = model_end_ids if isinstance(model_end_ids, list) else [model_end_ids]
+        # Qwen stops on either of two tokens, though its tokenizer names one.
+        listed = {end for end in [*ends, tokenizer.eos_token_id] if end is not None}
+        self.end_ids = self._with_end_of_turn(listed, after_reply)
 
         added = tokenizer.added_tokens_decoder
         special = {i: token.content for i, token in added.items() if token.special}
@@ -85,21 +88,18 @@ class Chat:
         self.frame = written.replace(" \0 ", "\0")  # all that it writes, around the user's text
         self.prefill = self.frame.rpartition("\0")[2]
         # Of several end tokens, the one that a chat model writes is the one that ends a message.
-        closing = (token for token in self.encode(self.prefill) if token in self.end_ids)
+        # Only listed ones count here: a base model has the template too, but never writes its end.
+        closing = (token for token in self.encode(self.prefill) if token in listed)
         self.end_id = next(closing, tokenizer.eos_token_id or self.end_ids[0])
         self._ids = lru_cache(maxsize=4096)(self._ids_of)  # a group's prompts often agree
         self._thought_is_closed = plain_reasoning and "</think>" in self.prefill
 
-    def _find_end_ids(self, model_end_ids: int | list[int] | None, after_reply: str) -> list[int]:
-        """`after_reply` is what the template writes between a reply and the next message."""
-        listed = model_end_ids if isinstance(model_end_ids, list) else [model_end_ids]
-        # Qwen stops on either of two tokens, though its tokenizer names one.
-        ends = {end for end in [*listed, self.tokenizer.eos_token_id] if end is not None}
-        # Many copies of Gemma list only <eos>, though its replies end with <end_of_turn>.
-        closing = [
-            token for token in self.encode(after_reply) if self.tokenizer.decode([token]).strip()
-        ]
-        is_unlisted = closing and ends.isdisjoint(closing)
+    def _with_end_of_turn(self, listed: set[int], after_reply: str) -> list[int]:
+        """Many copies of Gemma list only <eos>, though its replies end with <end_of_turn>.
+        `after_reply` is what the template writes between a reply and the next message."""
+        ends = set(listed)
+        closing = [x for x in self.encode(after_reply) if self.tokenizer.decode([x]).strip()]
+        is_unlisted = closing and listed.isdisjoint(closing)
         if self._strict and is_unlisted and closing[0] in self.tokenizer.added_tokens_decoder:
             ends.add(closing[0])
         if not ends:

@@ -285,6 +285,14 @@ def test_an_adapters_tokenizer_must_make_the_same_prompts(tmp_path, change, caus
         adapters.check_fit(new_config(), new_tokenizer(), small(adapter=adapter))
 
 
+def test_an_adapters_end_token_counts_where_the_template_writes_none(tmp_path):
+    plain_text = template(reply="A:{{ m.content }}")
+    adapter = save_adapter(tmp_path, new_model())
+    new_tokenizer(template=plain_text, eos="<|endoftext|>").save_pretrained(adapter)
+    with pytest.raises(InputError, match="another end token"):
+        adapters.check_fit(new_config(), new_tokenizer(template=plain_text), small(adapter=adapter))
+
+
 def test_an_adapter_is_refused_for_what_its_own_files_say(refusal, tmp_path):
     model = save(tmp_path / "model", new_config())
     adapter = save_adapter(tmp_path / "adapter", new_model(vocab_size=300), with_embeddings=True)
