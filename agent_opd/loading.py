@@ -1,8 +1,5 @@
 """Find and load a chat model, or say in one message why it cannot be used."""
 
-import json
-import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,15 +8,14 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from agent_opd import env_loading, memory
+from agent_opd import env_loading, memory, refusals
 from agent_opd.chat import Chat
 from agent_opd.own_files import TINY_MODELS, shipped_or_own
 from agent_opd.settings import AnySettings, Settings
-from agent_opd.worlds import InputError, user_path
+from agent_opd.worlds import InputError
 
 _WIDE = 512  # the hidden size from which bfloat16 is faster on a CPU
 
@@ -38,6 +34,11 @@ def located(settings: Settings) -> Iterator[str]:
     except Exception as error:  # the hub, JSON and safetensors each raise their own kinds
         if isinstance(error, InputError) or memory.is_out_of_memory(error):
             raise
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"the model {name} needs custom code from its repository, which we never run. Use "
+                f"a family that transformers {transformers.__version__} has built in."
+            ) from error
         raise InputError(
             f"cannot load the model {name}: {first_line(error)} Check the name and your "
             "connection, or give --model a folder with a tokenizer and safetensors weights."
@@ -50,40 +51,64 @@ def load_config(settings: Settings) -> Any:
     """Without the weights, so that what cannot work is refused before they are fetched."""
     with located(settings) as name:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"the model {name} is a {config.model_type}. Give --model a chat model.")
-    needed = settings.max_prompt_tokens + settings.max_new_tokens
-    if needed > (positions := getattr(config, "max_position_embeddings", needed)):
-        raise InputError(
-            f"the model {name} reads at most {positions} tokens, but --max-prompt-tokens and "
-            f"--max-new-tokens add up to {needed}. Lower one of them."
-        )
+        refusals.check_architecture(name, config)
+        refusals.check_length(name, config, settings)
+        _avoid_hub_kernels(name, config)
     return config
+
+
+def _avoid_hub_kernels(name: str, config: Any) -> None:
+    """A config.json can ask for kernels, which are code from the hub. transformers would fetch
+    and run them in spite of trust_remote_code=False and use_kernels=False."""
+    # None stands for the library's default, in plain torch. It also reaches nested configs.
+    config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
+    config._experts_implementation = "eager" if config._experts_implementation == "eager" else None
+    for part in (config, config.get_text_config()):
+        quantization = getattr(part, "quantization_config", None)
+        if not quantization:
+            continue
+        method = quantization.get("quant_method", "an unnamed method")
+        if method not in ("fp8", "mxfp4"):
+            raise InputError(
+                f"the model {name} is quantized with {method}. Such weights cannot be trained or "
+                "merged with an adapter here. Give --model the version that is not quantized."
+            )
+        quantization["dequantize"] = True  # into ordinary weights, as they load
+
+
+def load_tokenizer(settings: Settings) -> Any:
+    """Refuses one whose chat template we cannot follow."""
+    with located(settings) as name:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    refusals.check_template(name, tokenizer)
+    if settings.strict_model:
+        refusals.check_thoughts(name, tokenizer)
+    return tokenizer
 
 
 def open_chat(settings: Settings) -> Chat:
     """The tokenizer's side of a model, without its weights."""
-    with located(settings) as name:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    _require_template(name, tokenizer)
-    return Chat(tokenizer, None, settings.plain_reasoning)
-
-
-def _require_template(name: str, tokenizer: Any) -> None:
-    if not tokenizer.chat_template:
-        raise InputError(f"the model {name} has no chat template. Use an instruction-tuned one.")
+    return Chat(load_tokenizer(settings), None, settings.plain_reasoning, settings.strict_model)
 
 
 @torch.no_grad()
-def checked(name: str, tokenizer: Any, model: Any, report: dict[str, Any]) -> Any:
+def checked(name: str, model: Any, report: dict[str, Any]) -> Any:
     """Training calls the decoder and the head apart, so together they must be the model."""
-    _require_template(name, tokenizer)
     if missing := report["missing_keys"]:
         raise InputError(f"the model {name} lacks weights, such as {min(missing)}. Fetch it again.")
     ids = torch.arange(4, device=model.device)[None]
-    hidden = model.eval().get_decoder()(input_ids=ids).last_hidden_state
-    ours = as_the_model_scales(model.get_output_embeddings()(hidden), model)
-    if not torch.allclose(ours, model(input_ids=ids).logits, atol=1e-3, rtol=1e-3):
+    try:
+        hidden = model.eval().get_decoder()(input_ids=ids).last_hidden_state
+        ours = as_the_model_scales(model.get_output_embeddings()(hidden), model)
+        theirs = model(input_ids=ids).logits
+    except Exception as error:  # each architecture fails in its own way
+        if memory.is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"the model {name} loads, but we cannot run the decoder and the head of its "
+            f"architecture, {model.config.model_type}: {first_line(error)} Use another family."
+        ) from error
+    if not torch.allclose(ours, theirs, atol=1e-3, rtol=1e-3):
         raise InputError(
             f"the model {name} gives logits that are not finite, or makes them in a way that "
             "as_the_model_scales() in loading.py does not know. Add it there, or use another model."
@@ -98,79 +123,6 @@ def as_the_model_scales(logits: Tensor, model: Any) -> Tensor:
     logits = logits if scale == 1 else logits * scale  # Cohere, Granite
     cap = getattr(config, "final_logit_softcapping", None)  # Gemma
     return cap * (logits / cap).tanh() if cap else logits
-
-
-def lora_rank(settings: Settings) -> int:
-    """That of --adapter, if there is one. 0 means that all weights are trained."""
-    if not settings.adapter:
-        return settings.lora_rank
-    folder = user_path(settings.adapter)
-    try:
-        config = json.loads((folder / "adapter_config.json").read_bytes())
-        if config["peft_type"] == "LORA" and (folder / "adapter_model.safetensors").is_file():
-            return int(config["r"])
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    raise InputError(
-        f"--adapter: {folder} must hold a LoRA adapter's adapter_config.json and "
-        "adapter_model.safetensors, as peft saves them."
-    )
-
-
-def with_adapter(model: Any, settings: Settings) -> Any:
-    """The user's own, from --adapter, to go on training."""
-    from peft import PeftModel
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on
-            folder = user_path(settings.adapter)
-            options = _adapter_options(folder, model)
-            return PeftModel.from_pretrained(model, folder, is_trainable=True, **options)
-    except Exception as error:
-        raise InputError(
-            f"--adapter {settings.adapter} does not fit --model {settings.model}: "
-            f"{first_line(error)[:200]} Name the model that it was trained on."
-        ) from error
-
-
-def _adapter_options(folder: Path, model: Any) -> dict[str, Any]:
-    """What peft needs to be told of two kinds of adapter. One that was made on a vision model has
-    other names for the layers of its text part, which is all that we load. One that is shared by a
-    tied embedding and head can be neither copied nor saved, so it goes on as two."""
-    from peft import LoraConfig
-
-    config = LoraConfig.from_pretrained(str(folder))
-    config.megatron_config = None  # with it, peft would import a module that the file names
-    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
-        names = " ".join(file.keys())
-    inner, options = "language_model.", dict[str, Any]()
-    if inner in names and not any(inner in name for name, _ in model.named_modules()):
-        names, options["key_mapping"] = names.replace(inner, ""), {re.escape(inner): ""}
-        config.rank_pattern, config.alpha_pattern = (
-            {name.replace(inner, ""): value for name, value in (pattern or {}).items()}
-            for pattern in (config.rank_pattern, config.alpha_pattern)
-        )
-    if config.ensure_weight_tying and ".lora_embedding_" in names:
-        config.ensure_weight_tying = False
-    elif not options:
-        return {"config": config}
-    config.target_modules = re.findall(r"base_model\.model\.(\S+)\.lora_", names)
-    return options | {"config": config}
-
-
-def with_adapters_merged(model: Any) -> Any:
-    """The base with its adapters added in, in float32: in bfloat16, small changes would vanish.
-    It goes to the CPU first, since it may not fit the card so."""
-    model = model.cpu().float()
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, head = (getattr(layer, "base_layer", layer) for layer in ends)
-    if (embedding, head) != ends and head.weight is embedding.weight:
-        # Tied, each would also get the other's adapter.
-        head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
-        model.config.tie_word_embeddings = False
-        model.config.get_text_config().tie_word_embeddings = False
-    return model.merge_and_unload()
 
 
 def _tiny_model(settings: Settings) -> Path:
