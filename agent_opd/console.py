@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import statistics
 import sys
 import time
@@ -15,13 +16,23 @@ from agent_opd import parallel
 
 Record = dict[str, Any]  # a line of one of the run's logs
 _Z = 1.96  # all intervals are 95%
+_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_SECRET_NAME = (
+    "key|token|secret|pass|password|passwd|pwd|auth|authorization|sig|signature|credential"
+)
+_TOKEN = re.compile(rf"([?&][\w.-]*(?:{_SECRET_NAME})=)[^&\s'\"]+", re.IGNORECASE)
+
+
+def masked(text: str) -> str:
+    """Put stars in place of the login of any URL in the text, and of a token in its query."""
+    return _TOKEN.sub(r"\1***", _LOGIN.sub("***", text))
 
 
 def say(text: str) -> None:
     """Print above the progress bar. A model's text cannot steer the terminal or fail to encode."""
     if parallel.rank():
         return
-    text = "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+    text = "".join(c if c.isprintable() or c == "\n" else " " for c in masked(text))
     encoding = sys.stdout.encoding or "utf-8"
     try:
         tqdm.write(text.encode(encoding, "replace").decode(encoding))
