@@ -1,4 +1,4 @@
-"""Weights & Biases or TensorBoard, through accelerate. metrics.jsonl is written either way."""
+"""Weights & Biases or TensorBoard. metrics.jsonl is written either way."""
 
 import importlib.util
 import secrets
@@ -19,22 +19,51 @@ def start(settings: Settings, folder: Path, update: int) -> Any:
     """A tracker with log(metrics, step) and finish(), or None. Its curves go on after `update`."""
     if settings.track == "none" or parallel.rank():
         return None
-    from accelerate import PartialState
-    from accelerate.tracking import TensorBoardTracker, WandBTracker
-
-    PartialState(cpu=settings.device == "cpu")  # the trackers' loggers need it to exist
-    if settings.track == "tensorboard":
-        tracker = TensorBoardTracker("tensorboard", folder, purge_step=update and update + 1)
-    else:
-        if not (folder / "wandb-id").exists():
-            (folder / "wandb-id").write_text(secrets.token_hex(8), encoding="utf-8")
-        identity = (folder / "wandb-id").read_text(encoding="utf-8")
-        options = {"id": identity, "resume": "allow", "name": folder.name, "dir": folder}
-        tracker = WandBTracker("agent-opd", config=runconfig.recorded(settings), **options)
     try:
-        tracker.start()
+        if settings.track == "wandb":
+            return _WandB(settings, folder)
+        return _tensorboard(settings, folder, update)
     except Exception as error:  # a missing login, or no network
         raise InputError(
-            f"--track {settings.track} did not start: {error}. Mend that, then use --resume."
+            f"--track {settings.track} did not start: {error}. Fix that, then use --resume."
         ) from error
+
+
+def _tensorboard(settings: Settings, folder: Path, update: int) -> Any:
+    from accelerate import PartialState
+    from accelerate.tracking import TensorBoardTracker
+
+    PartialState(cpu=settings.device == "cpu")  # the tracker's logger needs it to exist
+    tracker = TensorBoardTracker("tensorboard", folder, purge_step=update and update + 1)
+    tracker.start()
     return tracker
+
+
+class _WandB:
+    """W&B ignores a step below its latest, and a resume repeats the updates after its checkpoint.
+    So W&B counts its own steps, and the curves have `update` as their x-axis."""
+
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        import wandb
+
+        id_file = folder / "wandb-id"
+        if not id_file.exists():
+            id_file.write_text(secrets.token_hex(8), encoding="utf-8")
+        # W&B's metadata holds the command line, so it is left out if that has a secret.
+        has_secret = runconfig.without_secrets(vars(settings)) != vars(settings)
+        self._run = wandb.init(
+            project="agent-opd",
+            id=id_file.read_text(encoding="utf-8"),
+            resume="allow",
+            name=folder.name,
+            dir=folder,
+            config=runconfig.recorded(settings),
+            settings=wandb.Settings(x_disable_meta=has_secret),
+        )
+        self._run.define_metric("*", step_metric="update")
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        self._run.log({**metrics, "update": step})
+
+    def finish(self) -> None:
+        self._run.finish()

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -19,14 +20,14 @@ import common
 import graphopd
 import grpo
 import uniopsd
-from agent_opd import experiment, outputs, signals
+from agent_opd import experiment, outputs, signals, tracking
 from agent_opd.loading import TINY_MODELS
 from agent_opd.settings import parse_settings
 from agent_opd.stepping import Worlds
 from agent_opd.worlds import InputError
 from envs import AlfWorld, Observation, SearchQA, Task
 from lab.saved_run import SavedRun
-from tests.helpers import FLAGS, ROOT, SCRIPTS, distance, read_log, train, write_rows
+from tests.helpers import FLAGS, ROOT, SCRIPTS, distance, read_log, small, train, write_rows
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 # Short episodes that the tiny model sometimes wins, so that every method has something to do.
@@ -329,6 +330,20 @@ def test_tensorboard_gets_each_update_once(tmp_path):
     )
     expected = [(metrics["update"], metrics["eval/success"]) for metrics in read_log(tmp_path)]
     assert [(scalar.step, scalar.value) for scalar in scalars] == expected
+
+
+def test_wandb_is_given_repeated_updates_without_a_step_and_no_command_line(tmp_path, monkeypatch):
+    wandb = mock.Mock()
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    settings = small(env="searchqa", track="wandb", retriever="http://me:hunter2@localhost:1/r")
+    for update in (3, 2):
+        tracking.start(settings, tmp_path, update - 1).log({"train/loss": 1.0}, step=update)
+    run = wandb.init.return_value
+    assert run.log.call_args_list == [mock.call({"train/loss": 1.0, "update": n}) for n in (3, 2)]
+    run.define_metric.assert_called_with("*", step_metric="update")
+    wandb.Settings.assert_called_with(x_disable_meta=True)
+    assert len({call.kwargs["id"] for call in wandb.init.call_args_list}) == 1
+    assert "hunter2" not in str(wandb.mock_calls)
 
 
 def test_a_missing_tracker_is_named(refusal, monkeypatch):
