@@ -11,12 +11,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from agent_opd import console, presets, runconfig
+from agent_opd import console, fingerprints, loading, presets, runconfig
 from agent_opd.console import Record
 from agent_opd.own_files import shipped_or_own
 from agent_opd.settings import Settings
 from agent_opd.worlds import InputError
 from agent_opd.worlds.searchqa.retrievers import without_secrets
+from envs import Task
 
 TASKS = ["data", "engine", "goals", "split_by", "max_turns", "eval_split", "eval_tasks"]
 TASKS += ["tool_seconds", "tool_megabytes"]
@@ -38,7 +39,7 @@ It has had {updates} updates of this command, which gives folders by their last 
 After update {update} it won {score} of the evaluation's tasks, with these settings:
 
 {settings}
-
+{text_only}
 ## Using it
 
 Each turn is a conversation of its own, with one user message. **The model knows only this form of
@@ -67,31 +68,94 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 `python -m lab evaluate --model FOLDER --out RESULTS` plays it with the settings above, and
 `python -m lab play --model FOLDER --prompts` shows every prompt of an episode. Both need agent-opd.
 """
+_TEXT_ONLY = """
+**This is only the text part of its base model.** It is saved as the text-only class that its
+`config.json` names, without the base's vision or audio layers. A server must support that class.
+"""
+_ADAPTER_CARD = """---
+library_name: peft
+tags: [agent-opd, lora]
+{base}---
+
+# A LoRA adapter trained with agent-opd
+
+Its base model is `{name}`. Load it with `peft.PeftModel.from_pretrained(base, FOLDER)`.
+The card in the run's `model/` folder shows the prompt that it was trained on.
+"""
 
 
 def texts(
-    settings: Settings, method: str, updates: int, evaluation: Record, episode: Record
+    settings: Settings,
+    method: str,
+    updates: int,
+    evaluation: Record,
+    episode: Record,
+    data_name: str = "",
+    text_only: bool = False,
 ) -> dict[str, str]:
-    """By file name. `episode` is one of the run's log."""
+    """By file name. `episode` is one of the run's log, and `data_name` the name of the --data
+    folder when the run began."""
     values = _shareable(runconfig.recorded(settings))
     played = {name: values[name] for name in ("env", *TASKS, *PROMPTS, "had_retriever")}
-    turns = episode["turns"]
-    prompt = turns[min(settings.history, len(turns) - 1)]["prompt"]  # one that shows a history
-    lines = f"{prompt['situation']}\n{prompt['instruction']}".splitlines(keepends=True)
+    lines = _prompt_as_evaluated(episode, settings).splitlines(keepends=True)
     shown = {name: played[name] for name in ("env", "data", "eval_split", "max_turns", *PROMPTS)}
-    on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", values["model"])
     card = _CARD.format(
-        base=f"base_model: {values['model']}\n" if on_hub else "",
+        base=_base_model_line(values["model"]),
         updates=updates,
         command=_command(settings, method, values),
         update=evaluation["update"],
         score=console.success_line(evaluation),
         settings="\n".join(f"    {name} = {value!r}" for name, value in shown.items()),
+        text_only=_TEXT_ONLY if text_only else "",
         prompt="\n".join(f"    {line!r}" for line in lines),
         tokens=settings.max_new_tokens,
     )
-    record = json.dumps({"updates": updates, "settings": played}, indent=2)
-    return {"README.md": card, _RECORD: f"{record}\n"}
+    record: dict[str, Any] = {"updates": updates, "settings": played}
+    if data_name and "data" in runconfig.places(settings):  # for knowing it again after a rename
+        record["data_name"] = data_name
+        record["training_task"] = fingerprints.of_tasks([Task(**episode["task"])])
+    return {"README.md": card, _RECORD: json.dumps(record, indent=2) + "\n"}
+
+
+def _prompt_as_evaluated(episode: Record, settings: Settings) -> str:
+    turns = episode["turns"]
+    prompt = turns[min(settings.history, len(turns) - 1)]["prompt"]  # one that shows a history
+    situation = prompt["situation"]
+    if settings.skill_prompt == "training" and episode.get("skills"):  # evaluation has no notes
+        situation = situation.removeprefix(f"{episode['skills']}\n\n")
+    return f"{situation}\n{prompt['instruction']}"
+
+
+def _base_model_line(model: str) -> str:
+    on_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", model) and not shipped_or_own(model).exists()
+    return f"base_model: {model}\n" if on_hub else ""
+
+
+def is_text_part(config: Any) -> bool:
+    """Whether transformers took this configuration out of a larger model's, as it does Qwen3.5's.
+    Ask before saving, which fills in the architecture."""
+    return config.base_config_key == "text_config" and not config.architectures
+
+
+def describe_adapter(folder: Path, settings: Settings, model_texts: dict[str, str]) -> None:
+    """Name the base model without a path of this machine, where peft has written one."""
+    shipped = loading.shipped_model(settings)
+    if shipped:
+        name = f"models/{shipped.resolve().name}"
+    else:
+        name = _shareable(runconfig.recorded(settings))["model"]
+    config = json.loads((folder / "adapter_config.json").read_bytes())
+    config["base_model_name_or_path"] = name
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+    card = _ADAPTER_CARD.format(base=_base_model_line(name), name=name)
+    (folder / "README.md").write_text(card, "utf-8", errors="replace")
+    (folder / _RECORD).write_text(model_texts[_RECORD], "utf-8")
+
+
+def note_environment(model: Path, settings: Settings) -> None:
+    """For a model that was made by imitation, so that the lab plays it in that environment."""
+    record = {"updates": 0, "settings": {"env": _shareable(runconfig.recorded(settings))["env"]}}
+    (model / _RECORD).write_text(json.dumps(record, indent=2) + "\n", "utf-8")
 
 
 def _shareable(stored: dict[str, Any]) -> dict[str, Any]:
@@ -116,15 +180,19 @@ def _command(settings: Settings, method: str, values: dict[str, Any]) -> str:
 
 
 def record_of(model: Path) -> dict[str, Any]:
-    """Its `updates` and `settings`. An earlier release's model has only its run's settings."""
-    if (file := model / _RECORD).is_file():
+    """Read the training.json of a model or an adapter. If an earlier release wrote none, the
+    result has only the `settings` of the run around it."""
+    file = model / _RECORD
+    if file.is_file():
         try:
             record = json.loads(file.read_bytes())
-            return {"updates": record["updates"], "settings": dict(record["settings"])}
+            return record | {"updates": record["updates"], "settings": dict(record["settings"])}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged ({error!r}). Restore it.") from error
-    run = model.absolute().parent
-    if model.name == "model" and all((run / x).is_file() for x in ("script.py", "config.json")):
+    model = model.resolve()
+    run = model.parent
+    in_run = all((run / name).is_file() for name in ("script.py", "config.json"))
+    if in_run and model.name in ("model", "adapter"):
         stored = runconfig.stored_settings(Settings, runconfig.read_config(run)["settings"])
         return {"settings": _shareable(stored)}
     return {}

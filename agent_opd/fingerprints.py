@@ -2,18 +2,44 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import common
-from agent_opd import env_loading, loading
+import envs
+from agent_opd import env_loading, imports, loading, runconfig
 from agent_opd.own_files import shipped_or_own
 from agent_opd.settings import Settings
+from agent_opd.worlds.searchqa.retrievers import Remote
 from common import Policy
 from envs import BUILT_IN, Task
+
+# What transformers and peft may read in a model's folder. A model card or a note is not among them.
+_MODEL_FILES = (
+    "*.safetensors",
+    "*.json",
+    "*.jinja",
+    "additional_chat_templates/*.jinja",
+    "*.model",
+    "*.tiktoken",
+    "merges.txt",
+    "vocab.txt",
+)
+_TEST_QUERIES = (
+    "history of the world",
+    "who wrote the first novel",
+    "where was the director of the film born",
+)
 
 
 def of_bytes(*parts: bytes) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def of_scripts(files: list[Path]) -> str:
+    """A script counts once, however often the run was resumed with it."""
+    sources = dict.fromkeys(file.read_bytes() for file in files)
+    return of_bytes(*sources)
 
 
 def of_tasks(tasks: list[Task]) -> str:
@@ -31,27 +57,90 @@ def of_weights(policy: Policy) -> str:
     return digest.hexdigest()
 
 
-def input_files(settings: Settings) -> dict[str, list[Path]]:
-    """Beside its script, what a user is likely to change between two runs."""
-    folders = {"model": loading.local_folder(settings)}
-    for name in ("adapter", "teacher_model"):
-        if value := getattr(settings, name, ""):
-            folders[name] = shipped_or_own(value)
-    files = {f"{name}_files": sorted(x.glob("*.safetensors")) for name, x in folders.items()}
+def of_inputs(settings: Settings, script: Path) -> dict[str, str]:
+    """Fingerprint what a run reads beside its script and tasks. No model is loaded."""
+    inputs = {}
+    for name, folder in _model_folders(settings).items():
+        weights = sorted(folder.glob("*.safetensors"))
+        if weights:
+            inputs[f"{name}_files"] = _of_samples(weights)
+            inputs[f"{name}_folder"] = _of_model_folder(folder)
+        else:  # a model on the hub has only its name
+            inputs[f"{name}_files"] = getattr(settings, name)
+
+    places = runconfig.places(settings)
+    if "env" in places:
+        inputs["env_file"] = _of_samples([places["env"]])
+    if "data" in places and places["data"].is_file():
+        inputs["data_file"] = of_bytes(of_file(places["data"]).encode())
+    modules = sorted(f"{file.name} {of_file(file)}" for file in _modules(settings, script))
+    inputs["modules"] = of_bytes(*map(str.encode, modules))
+    inputs["common_file"] = _of_samples([Path(common.__file__)])
+    inputs["envs_file"] = _of_samples([Path(envs.__file__)])
+    if settings.retriever:
+        inputs["retriever_answers"] = _of_retriever(settings.retriever)
+    return inputs
+
+
+def input_files(settings: Settings, script: Path) -> list[Path]:
+    """List the user's files among those that of_inputs() covers."""
+    files = _modules(settings, script)
     if settings.env not in BUILT_IN:
-        files["env_file"] = [env_loading.file_and_class(settings.env)[0]]
+        files.append(env_loading.file_and_class(settings.env)[0])
+    for name, folder in _model_folders(settings).items():
+        if name != "model" or not loading.shipped_model(settings):
+            files += _model_files(folder)
     return files
 
 
-def of_inputs(settings: Settings) -> dict[str, str]:
-    """Known without loading anything. A model on the hub has only its name."""
-    files = input_files(settings) | {"common_file": [Path(common.__file__)]}
-    return {
-        name: of_bytes(*(part for file in some for part in _samples(file)))
-        if some
-        else getattr(settings, name.removesuffix("_files"))
-        for name, some in files.items()
-    }
+def of_file(file: Path) -> str:
+    status = file.stat()
+    return _of_content(file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@cache
+def _of_content(file: Path, *version: int) -> str:
+    """Cached until the file changes, since reading a large model takes many seconds."""
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _modules(settings: Settings, script: Path) -> list[Path]:
+    files = [script]
+    if settings.env not in BUILT_IN:
+        files.append(env_loading.file_and_class(settings.env)[0])
+    return imports.own_modules(files)
+
+
+def _model_folders(settings: Settings) -> dict[str, Path]:
+    folders = {"model": loading.local_folder(settings)}
+    for name in ("adapter", "teacher_model"):
+        value = getattr(settings, name, "")
+        if value:
+            folders[name] = shipped_or_own(value)
+    return folders
+
+
+def _model_files(folder: Path) -> list[Path]:
+    files = [file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()]
+    # training.json only describes the model, and a hidden file is some other program's.
+    return sorted(x for x in files if x.name != "training.json" and not x.name.startswith("."))
+
+
+def _of_model_folder(folder: Path) -> str:
+    lines = [f"{file.name} {of_file(file)}" for file in _model_files(folder)]
+    return of_bytes(*map(str.encode, lines))
+
+
+def _of_retriever(url: str) -> str:
+    """A server is known by what it finds. Its address may change, or serve another index."""
+    server = Remote(url)
+    passages = [passage for query in _TEST_QUERIES for passage in server.search(query)]
+    return of_bytes(*(passage.contents.encode() for passage in passages))
+
+
+def _of_samples(files: list[Path]) -> str:
+    return of_bytes(*(part for file in files for part in _samples(file)))
 
 
 def _samples(file: Path) -> Iterator[bytes]:

@@ -16,12 +16,14 @@ import filelock
 
 from agent_opd.worlds import InputError
 
-_ELSEWHERE = "Make room, or choose another --out."
+ELSEWHERE = "Make room, or choose another --out."
 _OF_A_RUN = re.compile(
     r"config\.json|(metrics|episodes|evaluations)\.jsonl|script(-after-update-\d+)?\.py|\.lock"
-    r"|checkpoint|model|adapter|tensorboard|wandb(-id)?|.*\.partial",
+    r"|checkpoint|model|adapter|tensorboard|wandb(-id)?|\.written\.json|.*\.partial",
     re.IGNORECASE,
 )
+# Without the first, a model's shards do not load. Without the second, its run is not finished.
+MARKS_OF_A_WHOLE_MODEL = ("model.safetensors.index.json", "training.json")
 
 
 def require_new(folder: Path) -> None:
@@ -96,30 +98,50 @@ def new_folder(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def all_at_once(folder: Path, label: str, cure: str = _ELSEWHERE) -> Iterator[Path]:
-    """A hidden place to write in. Once all is on the disk, it is renamed into `folder`, and until
-    then, older files stay. What a killed process left under the same `label` is cleared."""
-    stage = folder / f".{label}.partial"
-    new, old = stage / "new", stage / "old"
-    shutil.rmtree(stage, ignore_errors=True)
+def all_at_once(folder: Path, label: str, cure: str = ELSEWHERE) -> Iterator[Path]:
+    """Yield a hidden place to write in. Once all is on the disk, it is moved into `folder`, and
+    until then, older files stay."""
+    with staged(folder, label, cure) as stage:
+        yield stage
+        flush_all(stage)
+        move_in(stage, folder)
+
+
+@contextmanager
+def staged(folder: Path, label: str, cure: str) -> Iterator[Path]:
+    """Yield a hidden, empty folder. What a killed process left under this `label` is cleared."""
+    hidden = folder / f".{label}.partial"
+    shutil.rmtree(hidden / "new", ignore_errors=True)
     try:
         with failures_named(folder, cure):
-            new.mkdir(parents=True)
-            yield new
-            for file in (path for path in new.rglob("*") if path.is_file()):
-                file.chmod(new.stat().st_mode & 0o666)  # by the umask, which safetensors ignores
-                flush(file)
-            # A folder that has a config.json counts as whole, so that file goes last.
-            for entry in sorted(new.iterdir(), key=lambda path: path.name == "config.json"):
-                if entry.is_dir() and (folder / entry.name).is_dir():
-                    old.mkdir(exist_ok=True)
-                    (folder / entry.name).rename(old / entry.name)
-                entry.replace(folder / entry.name)
+            (hidden / "new").mkdir(parents=True)
+            yield hidden / "new"
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        shutil.rmtree(hidden / "new", ignore_errors=True)
+        with suppress(OSError):
+            hidden.rmdir()
 
 
-def write_texts(folder: Path, texts: dict[str, str], cure: str = _ELSEWHERE) -> None:
+def flush_all(stage: Path) -> None:
+    for file in stage.rglob("*"):
+        if file.is_file():
+            file.chmod(stage.stat().st_mode & 0o666)  # by the umask, which safetensors ignores
+            flush(file)
+
+
+def move_in(stage: Path, folder: Path) -> None:
+    """A subfolder that exists gets the new files one by one, and keeps all its others."""
+    # A folder that has one of these counts as whole, so they go last.
+    last = ("config.json", *MARKS_OF_A_WHOLE_MODEL)
+    names = sorted(entry.name for entry in stage.iterdir())
+    for name in sorted(names, key=lambda name: name in last):
+        if (stage / name).is_dir() and (folder / name).is_dir():
+            move_in(stage / name, folder / name)
+        else:
+            (stage / name).replace(folder / name)
+
+
+def write_texts(folder: Path, texts: dict[str, str], cure: str = ELSEWHERE) -> None:
     """By file name. Half a surrogate pair, which a task's text may hold, becomes "?"."""
     with all_at_once(folder, min(texts), cure) as stage:
         for name, text in texts.items():
@@ -127,7 +149,7 @@ def write_texts(folder: Path, texts: dict[str, str], cure: str = _ELSEWHERE) -> 
 
 
 @contextmanager
-def failures_named(out: Path, cure: str = _ELSEWHERE) -> Iterator[None]:
+def failures_named(out: Path, cure: str = ELSEWHERE) -> Iterator[None]:
     try:
         yield
     except Exception as error:

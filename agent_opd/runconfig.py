@@ -12,19 +12,23 @@ from pathlib import Path
 from typing import Any
 
 from agent_opd import env_loading
-from agent_opd.console import flag
+from agent_opd.console import flag, masked
 from agent_opd.worlds import InputError, user_path
-from agent_opd.worlds.searchqa.retrievers import without_secrets
+from agent_opd.worlds.searchqa import retrievers
 from envs import BUILT_IN
 
 FORMAT = 1  # of the run folder
 _OF_THE_MACHINE = {"out", "resume", "requeue", "device", "track", "sandbox", "retriever"}
-INCIDENTAL = _OF_THE_MACHINE | {"eval_every", "save_every", "env_seconds"}  # to what is learnt
-INCIDENTAL |= {"micro_batch", "rollout_batch", "gradient_checkpointing"}
-_MAY_CHANGE_ON_RESUME = INCIDENTAL | {"updates", "dtype"}
+_INTERVALS = {"eval_every", "save_every", "env_seconds"}
+_OF_MEMORY = {"micro_batch", "rollout_batch", "gradient_checkpointing"}
+INCIDENTAL = _OF_THE_MACHINE | _INTERVALS | _OF_MEMORY  # they do not change what is learnt
 # The settings that may name a place, each with its values that do not.
-_KEYWORDS = {"model": ["tiny"], "data": ["generated", "official"], "adapter": [""]}
-_KEYWORDS["teacher_model"] = ["", "tiny"]  # of a rule that has this setting
+KEYWORDS = {
+    "model": ["tiny"],
+    "data": ["generated", "official"],
+    "adapter": [""],
+    "teacher_model": ["", "tiny"],  # of a rule that has this setting
+}
 _GYM = "recipes/gym.py:Gym"
 
 
@@ -44,9 +48,19 @@ def read_config(folder: str | Path) -> dict[str, Any]:
     return config
 
 
+def stored_scripts(folder: Path) -> list[Path]:
+    """List a run's copies of its script: the first, then those that it was resumed with."""
+    edited = {}
+    for file in folder.glob("script-after-update-*.py"):
+        update = file.stem.removeprefix("script-after-update-")
+        if update.isdecimal():
+            edited[int(update)] = file
+    return [*folder.glob("script.py"), *(edited[update] for update in sorted(edited))]
+
+
 def recorded(settings: Any) -> dict[str, Any]:
     """Without secrets, and with folders made absolute, so that a run resumes from any directory."""
-    values = asdict(settings) | {"retriever": without_secrets(settings.retriever)}
+    values = without_secrets(asdict(settings))
     for name, place in places(settings).items():
         if name == "env":
             values[name] = f"{place}:{settings.env.rpartition(':')[2]}"
@@ -55,19 +69,43 @@ def recorded(settings: Any) -> dict[str, Any]:
     return values
 
 
+def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings as they may be stored or shown. Any of them may hold a URL."""
+    safe = {}
+    for name, value in values.items():
+        if name == "retriever":
+            safe[name] = retrievers.without_secrets(value)
+        else:
+            safe[name] = _masked_value(value)
+    return safe
+
+
+def _masked_value(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_masked_value, value))
+    return masked(value) if isinstance(value, str) else value
+
+
 def portable(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Recorded settings, less what holds only on one machine. Paths keep their last name."""
     values = {name: x for name, x in stored.items() if name not in _OF_THE_MACHINE}
-    for name in {"env", *_KEYWORDS} & set(values):
-        if re.match(r"[/\\]|[A-Za-z]:[/\\]", values[name]):
-            values[name] = re.split(r"[/\\]", values[name])[-1]
-    return values
+    for name in {"env", *KEYWORDS} & set(values):
+        if is_absolute(values[name]):
+            last_name = re.split(r"[/\\]", values[name])[-1]
+            looks_like_keyword = last_name in KEYWORDS.get(name, [])
+            values[name] = f"./{last_name}" if looks_like_keyword else last_name
+    return without_secrets(values)
+
+
+def is_absolute(path: str) -> bool:
+    """On any system, since a run may have come from another."""
+    return bool(re.match(r"[/\\]|[A-Za-z]:[/\\]", path))
 
 
 def places(settings: Any) -> dict[str, Path]:
     """The settings that say where something lies, and so change when it moves."""
-    texts = {name: getattr(settings, name) for name in _KEYWORDS if hasattr(settings, name)}
-    found = {name: user_path(x) for name, x in texts.items() if x not in _KEYWORDS[name]}
+    texts = {name: getattr(settings, name) for name in KEYWORDS if hasattr(settings, name)}
+    found = {name: user_path(x) for name, x in texts.items() if x not in KEYWORDS[name]}
     if settings.env not in BUILT_IN:
         found["env"] = env_loading.file_and_class(settings.env)[0]
         if not user_path(settings.data).exists():  # an own environment's may be any text
@@ -75,30 +113,26 @@ def places(settings: Any) -> dict[str, Path]:
     return found
 
 
-def changed_setting(stored: dict[str, Any], settings: Any, may_move: bool = False) -> str | None:
-    """The name of one that differs from what config.json holds, and may not. If places `may_move`,
-    it is for the fingerprints to tell whether a new one holds the same."""
-    now = json.loads(json.dumps(recorded(settings)))  # a tuple is stored as a list
-    for name in places(settings) if may_move else ():
-        same_class = stored["env"].rpartition(":")[2] == settings.env.rpartition(":")[2]
-        if same_class if name == "env" else stored.get(name) not in _KEYWORDS[name]:
-            del now[name]
-    changed = (name for name, value in stored.items() if now.get(name, value) != value)
-    return next((name for name in changed if name not in _MAY_CHANGE_ON_RESUME), None)
-
-
 def stored_settings(cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     """For the fields of `cls`. One that is newer than the run has the field's own default, which
     changes nothing."""
-    values = {x.name: x.default for x in fields(cls) if x.default is not MISSING} | dict(stored)
+    values = {}
+    for field in fields(cls):
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        value = stored.get(field.name, default)
+        if value == _masked_value(default):  # the script itself still has a default's secret
+            value = default
+        if value is not MISSING:
+            values[field.name] = value
     if values["env"].replace("\\", "/").endswith(f"/{_GYM}"):  # ours, wherever it was installed
         values["env"] = _GYM
-    return {x.name: values[x.name] for x in fields(cls) if x.name in values}
+    return values
 
 
 def require_given(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Code and addresses must come from the command line again."""
-    needed = {"sandbox": stored["sandbox"], "retriever": without_secrets(stored["retriever"])}
+    stored = without_secrets(stored)
+    needed = {"sandbox": stored["sandbox"], "retriever": stored["retriever"]}
     if stored["env"] not in BUILT_IN:
         needed["env"] = stored["env"] if stored["env"] != _GYM else ""
         # Gymnasium imports the module in "module:Game-v0", and some of GEM's games execute code.
@@ -109,3 +143,10 @@ def require_given(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
             "code and addresses are never taken from a run's folder. If you trust these, add them "
             f"(as they are now): {flags}"
         )
+
+
+def require_secrets(settings: Any) -> None:
+    """A resumed run must not go on with the stars that stand for a secret in its config.json."""
+    for name, value in vars(settings).items():
+        if re.search(r"://\S*\*\*\*", str(value)):
+            raise InputError(f"a run stores no password or token. Give {flag(name)} again.")

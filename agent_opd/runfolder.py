@@ -19,15 +19,31 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from agent_opd import card, console, fingerprints, loading, memory, outputs, parallel, runconfig
+from agent_opd import (
+    card,
+    console,
+    fingerprints,
+    identity,
+    loading,
+    memory,
+    outputs,
+    parallel,
+    runconfig,
+    written,
+)
 from agent_opd.checks import plain_part
 from agent_opd.console import flag
+from agent_opd.env_loading import make_env
 from agent_opd.settings import Settings
+from agent_opd.tasks import chosen_tasks, evaluation_subset
 from agent_opd.worlds import InputError, user_path
 from common import Credits, Episode, Policy, Turn
+from envs import Env, Task
 
 _LOGS = ("metrics.jsonl", "episodes.jsonl", "evaluations.jsonl")
 _MAKE_ROOM = "Make room, then use --resume."
+# A resume may change these. It checks the weights itself, once they have loaded.
+_MAY_CHANGE = {"updates", "dtype", *identity.CODE, *identity.WEIGHTS}
 _held = ExitStack()  # the lock: a process works on one run at a time
 
 
@@ -42,15 +58,20 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def choose(cls, settings: Settings, method: str) -> "RunFolder":
+    def choose(cls, settings: Settings, script: Path) -> "RunFolder":
         """Check, without writing, that the run can start or resume where it was told to."""
         unlock()
         env = settings.env.rpartition(":")[2]
-        stem = f"runs/{method}-{env}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        stem = f"runs/{script.stem}-{env}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         unused = (x for n in count() if not Path(x := f"{stem}-{n}" if n else stem).exists())
         folder = cls(parallel.gather(user_path(settings.out or next(unused)))[0])
         if settings.resume:
-            folder._check_resume(settings, method)
+            folder._require_same_run(settings, script)
+            runconfig.require_secrets(settings)
+            if not folder._checkpoint.is_file():
+                raise InputError(
+                    f"{folder._checkpoint} is missing. Restore it, or start a new run."
+                )
             if not parallel.rank():
                 _held.enter_context(outputs.locked(folder.path))
         elif folder.has_begun:
@@ -75,18 +96,69 @@ class RunFolder:
             return (self.path / "model").is_dir()
         return card.record_of(self.path / "model").get("updates", 0) == updates
 
-    def _check_resume(self, settings: Settings, method: str) -> None:
-        stored, started_by = self.config["settings"], self.config["method"]
-        if started_by != method:
+    def is_done(self, settings: Settings, script: Path) -> bool:
+        """Whether the run that the command asks for is finished here. Another run is refused."""
+        if not self.has_finished(settings.updates):
+            return False
+        changed = self._require_same_run(settings, script)
+        if any(name in identity.WEIGHTS for name in changed):
+            return False
+
+        env = make_env(settings, self.data_name())
+        training = chosen_tasks(env.tasks("train"), settings)
+        evaluated = evaluation_subset(self.held_out_tasks(env, settings), settings.eval_tasks)
+        self.check_unchanged("data", fingerprints.of_tasks(training + evaluated), "the tasks")
+
+        edited = [identity.describe(name) for name in changed if name in identity.CODE]
+        if edited:
+            console.say(f"Warning: the run is not of today's code. It differs in {edited[0]}.")
+        return True
+
+    def _require_same_run(self, settings: Settings, script: Path) -> list[str]:
+        """Refuse a command that asks for another run. Return the differences that are allowed."""
+        started_by = self.config["method"]
+        if started_by not in (script.stem, script.resolve().stem):
             raise InputError(f"{self.path} is a run of {started_by}.py; resume it with that.")
         for name, place in runconfig.places(self.starting_model(settings)).items():
             if place.is_absolute() and not place.exists():
                 raise InputError(f"there is no {place}. If it moved, give {flag(name)} its path.")
-        if changed := runconfig.changed_setting(stored, settings, may_move=True):
-            was = f"{flag(changed)} {stored[changed]}"
-            raise InputError(f"this run has {was}; --resume cannot change it.")
-        if not self._checkpoint.is_file():
-            raise InputError(f"{self._checkpoint} is missing. Restore it, or start a new run.")
+
+        stored = identity.of_run(self.path, type(settings))
+        asked = identity.of_command(settings, script, self._inputs(settings, script))
+        changed = [name for name in identity.differences(stored, asked) if name != "method"]
+        refused = [name for name in changed if name not in _MAY_CHANGE]
+        if not refused:
+            return changed
+
+        name = refused[0]
+        if name not in stored.settings:
+            weights = [other for other in changed if other in identity.WEIGHTS]
+            what = identity.describe(weights[0] if weights else name)
+            raise InputError(f"{what} differ from those that {self.path} ran on. Restore them.")
+        values = runconfig.without_secrets(stored.settings | self.config["settings"])
+        had = f"this run has {flag(name)} {values[name]!r}"
+        if name not in asked.settings:
+            raise InputError(f"{had}, which {script.name} no longer has. Restore that setting.")
+        raise InputError(f"{had}; --resume cannot change it.")
+
+    def _inputs(self, settings: Settings, script: Path) -> dict[str, str]:
+        """The run's own copy of a shipped model stands in for it, unless --model names another."""
+        if runconfig.recorded(settings)["model"] == self.config["settings"]["model"]:
+            settings = self.starting_model(settings)
+        return fingerprints.of_inputs(settings, script)
+
+    def held_out_tasks(self, env: Env, settings: Settings) -> list[Task]:
+        """Leave out types of task that the data has gained since the run began."""
+        tasks = env.tasks(settings.eval_split)
+        evaluations = self.read("evaluations.jsonl")
+        if not evaluations:
+            return tasks
+        known = {task["type"] for task in evaluations[0]["tasks"]}
+        added = {task.type for task in evaluation_subset(tasks, settings.eval_tasks)} - known
+        if not added:
+            return tasks
+        console.say(f"  not evaluated, as when this run began: {', '.join(sorted(added))}")
+        return [task for task in tasks if task.type in known]
 
     def check_unchanged(self, name: str, fingerprint: str, what: str) -> None:
         if self.config.get(name) != fingerprint:
@@ -105,6 +177,7 @@ class RunFolder:
         if parallel.rank():
             return
         _held.enter_context(outputs.new_folder(self.path))
+        shutil.rmtree(self._start, ignore_errors=True)  # a start that was killed may have left it
         with outputs.all_at_once(self.path, "start") as stage:
             new = RunFolder(stage)
             new._checkpoint.parent.mkdir()
@@ -112,8 +185,9 @@ class RunFolder:
                 shutil.copytree(shipped, new._start)
             _save_tensors({}, {"update": 0, "state": {}}, new._checkpoint)  # the start's weights
             shutil.copyfile(script, stage / "script.py")
-            noted = prints | {"inputs": fingerprints.of_inputs(settings)}
-            (stage / "config.json").write_text(_config_text(settings, script, noted), "utf-8")
+            config = {"format": runconfig.FORMAT, "method": script.resolve().stem, **prints}
+            config["inputs"] = fingerprints.of_inputs(settings, script)
+            (stage / "config.json").write_text(_config_text(config, settings), "utf-8")
             for log in _LOGS:
                 (stage / log).touch()
 
@@ -129,19 +203,32 @@ class RunFolder:
             if update and not (whole and records):
                 raise InputError(f"{self.path / log} lacks updates up to {update}. Restore it.")
         texts = {log: "".join(json.dumps(r) + "\n" for r in kept[log]) for log in _LOGS}
-        before = self.config.get("inputs", {})
-        inputs = before | fingerprints.of_inputs(settings)
-        if inputs != before:  # the run is now a mixture, and no longer what either would make
-            inputs["earlier_files"] = fingerprints.of_bytes(repr(before).encode())
-        noted = prints | {"data_name": self.data_name(), "inputs": inputs}
-        texts["config.json"] = _config_text(settings, script, noted)
+        config = self.config | prints
+        config["data_name"] = self.data_name()
+        config["inputs"] = self._inputs_after_resume(settings, script)
+        texts["config.json"] = _config_text(config, settings)
         outputs.write_texts(self.path, texts, _MAKE_ROOM)
-        first = self.path / "script.py"
-        if not first.exists() or first.read_bytes() != script.read_bytes():
-            name = f"script-after-update-{update}.py" if first.exists() else first.name
+
+        copies = runconfig.stored_scripts(self.path)
+        if not copies or copies[-1].read_bytes() != script.read_bytes():
+            name = f"script-after-update-{update}.py" if copies else "script.py"
             with outputs.all_at_once(self.path, "script", _MAKE_ROOM) as stage:
                 shutil.copyfile(script, stage / name)
             console.say(f"Warning: the script has changed since the run began. See {name} in it.")
+
+    def _inputs_after_resume(self, settings: Settings, script: Path) -> dict[str, str]:
+        """With edited code the run is a mixture, and no longer what either version would make."""
+        before = self.config.get("inputs", {})
+        now = self._inputs(settings, script)
+        changed = [name for name in now if before.get(name, now[name]) != now[name]]
+        edited = [name for name in changed if name in identity.CODE]
+        for name in edited:
+            what = identity.describe(name)
+            console.say(f"Warning: since the run began, there has been a change to {what}.")
+        inputs = before | now
+        if edited or not before:
+            inputs["earlier_files"] = fingerprints.of_bytes(repr(before).encode())
+        return inputs
 
     def append(self, log: str, records: list[dict[str, Any]]) -> None:
         if not parallel.rank():
@@ -213,15 +300,27 @@ class RunFolder:
         if parallel.rank():
             return
         model, tokenizer = policy.model, policy.chat.tokenizer
-        with outputs.all_at_once(self.path, "model", _MAKE_ROOM) as stage:
-            if loading.lora_rank(policy.settings):
+        settings = policy.settings
+        evaluation = self.read("evaluations.jsonl")[-1]
+        episode = self.read("episodes.jsonl")[-1]
+        texts = card.texts(
+            settings,
+            self.config["method"],
+            update,
+            evaluation,
+            episode,
+            data_name=self.data_name(),
+            text_only=card.is_text_part(model.config),
+        )
+        with written.replacing(self.path, "model", _MAKE_ROOM) as stage:
+            if loading.lora_rank(settings):
                 model.save_pretrained(stage / "adapter", save_embedding_layers=False)
                 model = loading.with_adapters_merged(model)
             loading.save_model(model, tokenizer, policy.own_defaults, stage / "model")
-            latest = (self.read(log)[-1] for log in ("evaluations.jsonl", "episodes.jsonl"))
-            texts = card.texts(policy.settings, self.config["method"], update, *latest)
             for name, text in texts.items():
                 (stage / "model" / name).write_text(text, "utf-8", errors="replace")
+            if (stage / "adapter").is_dir():
+                card.describe_adapter(stage / "adapter", settings, texts)
 
     @property
     def _checkpoint(self) -> Path:
@@ -254,7 +353,8 @@ def _checksum(progress: str, names: list[str], tensor: Callable[[str], Tensor]) 
 def episode_record(update: int, episode: Episode, credits: Credits) -> dict[str, Any]:
     record = {"update": update, "group": episode.group, "task": asdict(episode.task)}
     turns = [_turn_record(turn, credits) for turn in episode.turns]
-    return record | {"reward": episode.reward, "won": episode.won, "turns": turns}
+    record.update(reward=episode.reward, won=episode.won, skills=episode.skills, turns=turns)
+    return record
 
 
 def _turn_record(turn: Turn, credits: Credits) -> dict[str, Any]:
@@ -277,10 +377,9 @@ def _turn_record(turn: Turn, credits: Credits) -> dict[str, Any]:
     }
 
 
-def _config_text(settings: Settings, script: Path, prints: Mapping[str, Any]) -> str:
-    config = {"format": runconfig.FORMAT, "method": script.stem}
-    config |= {"settings": runconfig.recorded(settings), "versions": library_versions()}
-    return json.dumps({**config, **prints}, indent=2) + "\n"
+def _config_text(config: Mapping[str, Any], settings: Settings) -> str:
+    current = {"settings": runconfig.recorded(settings), "versions": library_versions()}
+    return json.dumps({**config, **current}, indent=2) + "\n"
 
 
 def library_versions() -> dict[str, str]:

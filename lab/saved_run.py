@@ -92,9 +92,8 @@ class SavedRun:
     @property
     def script(self) -> Path:
         """The run's copy of its script or, if that was edited before a resume, the latest one."""
-        edited = self.path.glob("script-after-update-*[0-9].py")
-        latest = max(edited, key=lambda path: int(path.stem.split("-")[-1]), default=None)
-        return latest or self.path / "script.py"
+        copies = runconfig.stored_scripts(self.path)
+        return copies[-1] if copies else self.path / "script.py"
 
     def env(self) -> Env:
         if self.withheld:

@@ -20,8 +20,8 @@ from agent_opd.runconfig import read_config
 from agent_opd.settings import make_settings
 from agent_opd.worlds import InputError
 from lab.__main__ import main as lab
+from lab.compare import arms, comparison, figure, jobs
 from lab.compare import command as compare
-from lab.compare import comparison, figure, jobs
 from lab.intervals import bootstrap, over_seeds_and_tasks, success_over_tasks
 from lab.scripts import load_script
 from tests.helpers import FLAGS, ROOT, files_in, read_log, train
@@ -158,7 +158,8 @@ def test_the_table_pairs_by_seed_and_task_and_keeps_the_best_apart():
     perfect = comparison.summarise({"a": [run(10, 100)] * 2})[0]["last"]
     assert perfect["low"] == pytest.approx(wilson_interval(100, 100)[0])
     sparse = [[first, last] for first, _, last in steady]
-    assert comparison.summarise({"a": baseline, "b": sparse})[0]["best"] == pytest.approx(0.5)
+    shorter = [run[:2] for run in steady]
+    assert comparison.summarise({"a": baseline, "b": sparse, "c": shorter})[0] == rows[0]
     # From 10 through 90 to a mean of 50, and from 10 through 10 to 65.
     assert [row["area"]["mean"] for row in rows[:2]] == pytest.approx([0.6, 0.2375])
     assert rows[1]["area_difference"]["mean"] == pytest.approx(0.2375 - 0.6)
@@ -247,11 +248,26 @@ def test_a_comparison_trains_only_what_its_folder_lacks(tmp_path, monkeypatch, l
             started()
 
 
+def test_a_later_sweep_uses_an_earlier_ones_runs(tmp_path, launched):
+    words = ["compare", "grpo", "--env", "workshop", "--seeds", "1", *FLAGS, "--out", str(tmp_path)]
+    lab([*words, "--sweep", "clip=0.1,0.2"])
+    before = files_in(tmp_path / "arms")
+    lab([*words, "--sweep", "dual-clip=3,4"])  # 0.2 and 3 are the defaults
+    assert len(launched) == 3 and before.items() < files_in(tmp_path / "arms").items()
+
+    with (tmp_path / "comparison.md").open("a") as file:
+        file.write("My conclusion.")
+    lab(["compare", str(tmp_path), "--out", str(tmp_path)])
+    assert len(json.loads((tmp_path / "comparison.json").read_text())["arms"]) == 3
+    (kept,) = tmp_path.glob("*.yours*")
+    assert kept.read_text().endswith("My conclusion.")
+
+
 def test_a_script_that_is_edited_during_a_comparison_is_noticed(tmp_path, monkeypatch, launched):
     monkeypatch.chdir(tmp_path)
     edits_itself = 'with open(__file__, "a") as file:\n        file.write("#")\n    run.finish()'
     Path("mine.py").write_text((ROOT / "grpo.py").read_text().replace("run.finish()", edits_itself))
-    with pytest.raises(InputError, match="mine, seed 0 is of another script"):
+    with pytest.raises(InputError, match="mine, seed 0 differs in the script"):
         lab(["compare", "mine.py", "--env", "workshop", *FLAGS, "--seeds", "2", "--out", "c"])
 
 
@@ -288,6 +304,16 @@ def test_runs_from_anywhere_are_sorted_into_arms(finished, tmp_path):
         logged = read_log(line["run"])[int(line["update"])]["eval/success"]
         weight = read_config(line["run"])["settings"].get("distill_coef", "")
         assert (float(line["success"]), line["setting.distill_coef"]) == (logged, str(weight))
+
+
+def test_linked_runs_are_read_once_and_two_names_stay_apart(finished, tmp_path):
+    for name in ("plain0", "plain1"):
+        (tmp_path / name).symlink_to(finished / name)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (runs,) = arms.read([("", str(tmp_path)), ("", str(finished / "plain0"))]).values()
+    assert [run.seed for run in runs] == [0, 1]
+    named = arms.read([("a", str(finished / "plain0")), ("b", str(finished / "plain1"))])
+    assert list(named) == ["a", "b"]
 
 
 @pytest.mark.parametrize(

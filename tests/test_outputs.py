@@ -1,21 +1,23 @@
 """Every command claims and writes its output in the same way."""
 
 import errno
+import shutil
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import transformers
 
 import grpo
-from agent_opd import outputs
+from agent_opd import outputs, written
 from agent_opd.worlds import InputError
 from lab.__main__ import main as lab
-from tests.helpers import FLAGS, files_in, train
+from tests.helpers import FLAGS, distance, files_in, train
 
 WORKSHOP = "--env workshop --preset laptop"
 FOLDER_COMMANDS = {
     "evaluate": f"{WORKSHOP} --eval-tasks 2",
     "teacher": f"{WORKSHOP} --tasks 2",
-    "check": WORKSHOP,
     "warmstart": "--env workshop --model models/workshop --steps 1 --eval-tasks 2",
     "compare": f"grpo.py {WORKSHOP} {' '.join(FLAGS)} --seeds 1",
 }
@@ -83,3 +85,85 @@ def test_a_runs_own_names_are_kept_for_it(run, name):
 def test_a_path_that_a_tokenizer_could_not_be_saved_to_is_refused_at_once(tmp_path):
     with pytest.raises(InputError, match="not Unicode"):
         outputs.require_new(tmp_path / "gr\udcf6\udcdfe")
+
+
+def test_a_resume_keeps_what_the_user_added_or_edited(tmp_path):
+    chosen = {"env": "workshop", "lora_rank": 2}
+    first = train(grpo, tmp_path, **chosen)
+    added = ["model/.git/HEAD", "model/LICENSE", "adapter/notes.txt", "checkpoint/notes.txt"]
+    edited = ["model/README.md", "adapter/adapter_config.json"]
+    for name in added + edited:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    second = train(grpo, tmp_path, resume=True, updates=2, **chosen)
+
+    mine = {file for file, content in files_in(tmp_path).items() if content == b"mine"}
+    kept = {tmp_path / f"{name}.yours" for name in edited}
+    assert mine == {tmp_path / name for name in added} | kept
+    assert set(tmp_path.rglob("*.yours*")) == kept
+    assert distance(first, second) > 0
+    assert "2 updates" in (tmp_path / "model/README.md").read_text()
+
+
+def save(folder, version, shards):
+    """Write a stand-in for a model, in which every file holds its version."""
+    names = [f"model-{n:05d}-of-{shards:05d}.safetensors" for n in range(1, shards + 1)]
+    with written.replacing(folder, "model") as stage:
+        (stage / "model").mkdir()
+        for name in ["README.md", *names, *outputs.MARKS_OF_A_WHOLE_MODEL]:
+            (stage / "model" / name).write_text(version)
+
+
+def texts_in(folder):
+    return {file.name: file.read_text() for file in folder.iterdir()}
+
+
+def test_nothing_is_written_through_a_link(tmp_path):
+    save(tmp_path, "old", shards=1)
+    elsewhere = (tmp_path / "model").rename(tmp_path / "elsewhere")
+    (tmp_path / "model").symlink_to(elsewhere)
+    save(tmp_path, "new", shards=1)
+    assert (tmp_path / "model.yours").resolve() == elsewhere
+    assert set(texts_in(elsewhere).values()) == {"old"}
+    assert set(texts_in(tmp_path / "model").values()) == {"new"}
+
+
+@pytest.mark.parametrize("shards, has_list", [(2, True), (3, False)])
+def test_a_kill_while_a_model_is_replaced_loses_nothing(tmp_path, monkeypatch, shards, has_list):
+    """Each attempt gets one step further. Our stale shards go, and mixed ones never load."""
+    monkeypatch.setattr(outputs, "flush", lambda file: None)  # for speed
+    save(tmp_path / "expected", "new", shards)
+    expected = texts_in(tmp_path / "expected/model") | {"README.md.yours": "mine"}
+    run = tmp_path / "run"
+    allowed = 0
+    left = []
+
+    def failing(step):
+        def counted(*arguments):
+            left.pop()  # an IndexError stands for the kill
+            return step(*arguments)
+
+        return counted
+
+    while not left:
+        shutil.rmtree(run, ignore_errors=True)
+        save(run, "old", shards=2)
+        (run / "model/README.md").write_text("mine")
+        if not has_list:  # as an earlier release left it
+            (run / ".written.json").unlink()
+        left.extend(range(allowed))
+        allowed += 1
+        with pytest.MonkeyPatch.context() as patch, suppress(IndexError):
+            for name in ("replace", "rename", "unlink"):
+                patch.setattr(Path, name, failing(getattr(Path, name)))
+            save(run, "new", shards)
+
+        found = texts_in(run / "model")
+        if "model.safetensors.index.json" in found:
+            version = found["model.safetensors.index.json"]
+            stale_may_be_gone = version == "old" and shards != 2
+            weights = [text for name, text in found.items() if name.endswith(".safetensors")]
+            assert set(weights) == {version} or (stale_may_be_gone and not weights)
+        save(run, "new", shards)
+        assert texts_in(run / "model") == expected
+    assert allowed > 8

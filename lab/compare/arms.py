@@ -1,11 +1,13 @@
 """Read finished runs, and sort them into arms by what their folders say that they were."""
 
-from collections import defaultdict
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from agent_opd import fingerprints, runconfig
+from agent_opd import identity, runconfig
 from agent_opd.runfolder import RunFolder
 from agent_opd.worlds import InputError, user_path
 
@@ -21,40 +23,84 @@ class Finished:
         if not played or ((path / "model").exists() and not folder.has_finished(updates)):
             raise InputError(f"{path} has not trained to its end. Resume it, or leave it out.")
         self.seed: int = self.config["settings"]["seed"]
+        self.identity = identity.of_run(path)
+
+    def is_of_same_arm(self, other: "Finished") -> bool:
+        return set(identity.differences(self.identity, other.identity)) <= {"seed"}
 
     @cached_property
     def terms(self) -> Terms:
-        """All that can change a result, but for the seed. Runs that agree in it form an arm."""
-        terms = runconfig.portable(self.config["settings"])
-        start = {} if terms["lora_rank"] else {"start": self.config["start"][:12]}
-        terms |= self.config.get("inputs", start)  # which earlier releases did not note
-        scripts = (file.read_bytes() for file in sorted(self.path.glob("script*.py")))
-        terms |= {"method": self.config["method"], "script": fingerprints.of_bytes(*scripts)}
-        return {name: x for name, x in terms.items() if name not in ("seed", *runconfig.INCIDENTAL)}
+        """The run's settings and fingerprints, as the tables and the arms' names show them."""
+        values = runconfig.portable(self.config["settings"])
+        terms = {x: values[x] for x in values if x not in ("seed", *runconfig.INCIDENTAL)}
+        retriever = runconfig.without_secrets(self.config["settings"])["retriever"]
+        if retriever:
+            terms["retriever"] = retriever
+        if "inputs" in self.config:
+            terms.update(self.config["inputs"])
+        elif not terms["lora_rank"]:
+            terms["start"] = self.config["start"][:12]
+        terms["method"] = self.config["method"]
+        terms["script"] = self.identity.fingerprints["script"]
+        return terms
 
 
 Arms = dict[str, list[Finished]]  # by name, the baseline first; each in the order of its seeds
 
 
+@dataclass
+class _Group:
+    name: str  # empty unless the user gave one
+    runs: dict[Path, Finished]  # by real path, so that a run counts once however it is reached
+
+    @property
+    def first(self) -> Finished:
+        return next(iter(self.runs.values()))
+
+    def takes(self, name: str, run: Finished) -> bool:
+        """Runs to which the user gave two names stay apart, even if we see no difference."""
+        has_other_name = name and self.name and name != self.name
+        return not has_other_name and run.is_of_same_arm(self.first)
+
+
 def read(folders: list[tuple[str, str]]) -> Arms:
     """Each is a name, which may be empty, and a folder that is a run or holds runs."""
-    groups: dict[str, dict[Path, Finished]] = defaultdict(dict)
-    given: dict[str, str] = {}
+    groups: list[_Group] = []
     for name, folder in folders:
-        found = [x.parent for x in sorted(user_path(folder).glob("**/evaluations.jsonl"))]
-        # Earlier releases kept a comparison's discarded runs beside the others.
-        for path in [x for x in found if ".outdated" not in x.name] or [user_path(folder)]:
+        for path in sorted(_runs_in(user_path(folder))) or [user_path(folder)]:
             run = Finished(path)
-            key = repr(sorted(run.terms.items()))
-            groups[key][path.resolve()] = run
-            given[key] = given.get(key) or name
-    everything = [next(iter(runs.values())).terms for runs in groups.values()]
+            group = next((group for group in groups if group.takes(name, run)), None)
+            if group is None:
+                group = _Group(name, {})
+                groups.append(group)
+            group.name = group.name or name
+            group.runs[path.resolve()] = run
+
+    _require_same_tasks([group.first for group in groups])
+    everything = [group.first.terms for group in groups]
     arms: Arms = {}
-    for (key, runs), terms in zip(groups.items(), everything, strict=True):
-        if (name := given[key] or _name(terms, everything)) in arms:
-            raise InputError(f"{arms[name][0].path} and {min(runs)} differ, so only one is {name}.")
-        arms[name] = sorted(runs.values(), key=lambda run: run.seed)
+    for group in groups:
+        name = group.name or _name(group.first.terms, everything)
+        if name in arms:
+            other = arms[name][0].path
+            raise InputError(f"{other} and {group.first.path} differ, so only one is {name}.")
+        arms[name] = sorted(group.runs.values(), key=lambda run: run.seed)
     return arms
+
+
+def _runs_in(folder: Path) -> Iterator[Path]:
+    """Links are followed, but each real folder is entered once, since links can form a loop."""
+    seen = set()
+    for parent, subfolders, files in os.walk(folder, followlinks=True):
+        path = Path(parent)
+        if path.resolve() in seen:
+            subfolders.clear()
+            continue
+        seen.add(path.resolve())
+        # Earlier releases kept a comparison's discarded runs beside the others.
+        subfolders[:] = sorted(name for name in subfolders if ".outdated" not in name)
+        if "evaluations.jsonl" in files:
+            yield path
 
 
 def _name(terms: Terms, everything: list[Terms]) -> str:
@@ -68,13 +114,7 @@ def _name(terms: Terms, everything: list[Terms]) -> str:
 def require_comparable(arms: Arms) -> None:
     """Differences are paired by seed and task, so every arm needs the same of both."""
     runs = [run for of_arm in arms.values() for run in of_arm]
-    first, tasks = runs[0], [task["id"] for task in runs[0].evaluations[0]["tasks"]]
-    for run in runs:
-        same = all([task["id"] for task in each["tasks"]] == tasks for each in run.evaluations)
-        if run.terms.get("train_tasks", "") == first.terms.get("train_tasks", ""):
-            same &= run.config["data"] == first.config["data"]
-        if not same:
-            raise InputError(f"{run.path} played other tasks than {first.path}.")
+    _require_same_tasks(runs)
     for name, of_arm in arms.items():
         by_seed: dict[int, Finished] = {}
         for run in of_arm:
@@ -85,6 +125,17 @@ def require_comparable(arms: Arms) -> None:
                 f"{name} has no run of seed {unpaired.seed}, to pair with {unpaired.path}. Add "
                 "one, or leave that seed out."
             )
+
+
+def _require_same_tasks(runs: list[Finished]) -> None:
+    first = runs[0]
+    tasks = [task["id"] for task in first.evaluations[0]["tasks"]]
+    for run in runs:
+        same = all([task["id"] for task in each["tasks"]] == tasks for each in run.evaluations)
+        if run.terms.get("train_tasks", "") == first.terms.get("train_tasks", ""):
+            same &= run.config["data"] == first.config["data"]
+        if not same:
+            raise InputError(f"{run.path} played other tasks than {first.path}.")
 
 
 def differences(arms: Arms) -> list[str]:

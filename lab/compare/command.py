@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from agent_opd import console, outputs
+from agent_opd import console, outputs, runconfig
 from agent_opd.console import flag, option
 from agent_opd.settings import Settings, parse_settings
 from agent_opd.worlds import InputError, user_path
-from agent_opd.worlds.searchqa.retrievers import without_secrets
-from lab.compare import arms, comparison, jobs
+from lab.compare import arms, comparison, jobs, secret_flags
 from lab.scripts import load_script, script_path, split_command
 
 _HELP = """Compare finished runs. Given scripts, first train those of their runs that are missing.
@@ -47,7 +46,7 @@ def compare(argv: Sequence[str]) -> None:
         wanted = _arms(given, flags, options.sweep)
         planned, waiting = jobs.plan(wanted, options.seeds or 3, out / "arms")
     if options.commands:
-        print(*(job.shell_line() for job in planned), sep="\n")
+        secret_flags.print_commands([job.shell_words for job in planned])
         return
     with comparison.claimed(out):
         (out / "arms").mkdir(exist_ok=True)  # which also marks the folder as a comparison's
@@ -86,8 +85,9 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 def _arms(given: list[tuple[str, str]], shared: list[str], sweep: str | None) -> list[jobs.Arm]:
     wanted = [arm for name, text in given for arm in _swept(name, text, shared, sweep)]
     if sweep and len(wanted) == len(given):
+        setting = sweep.partition("=")[0]
         raise InputError(
-            f"--sweep {sweep} needs a setting of these scripts, and two values or more."
+            f"--sweep {setting} needs a setting of these scripts, and two values or more."
         )
     for arm in wanted:
         arm.settings.require("updates", arm.settings.updates > 0, "above 0")
@@ -103,15 +103,19 @@ def _swept(name: str, text: str, shared: list[str], sweep: str | None) -> Iterat
     """An arm for each value, if the script has that setting and the arm has not fixed it."""
     script, own = split_command(text)
     path, cls = script_path(script), load_script(script).Settings
-    name = name or " ".join([path.stem, *(without_secrets(x) if "://" in x else x for x in own)])
+    name = console.masked(name) or " ".join([path.stem, *secret_flags.without_secrets(own)])
     setting, _, values = (sweep or "").partition("=")
     setting = setting.replace("-", "_")
     if not (values and hasattr(cls, setting)) or setting in _settings_in(own):
         yield _arm(name, path, cls, shared, own)
         return
-    for value in map(str.strip, values.split(",")):
+    swept = [value.strip() for value in values.split(",")]
+    labels = [runconfig.without_secrets({setting: value})[setting] for value in swept]
+    for number, (value, label) in enumerate(zip(swept, labels, strict=True), start=1):
+        if label != value and labels.count(label) > 1:  # they differ only in what is hidden
+            label += f" ({number})"
         word = option(setting, {"true": True, "false": False}.get(value.lower(), value))
-        yield _arm(f"{name} {setting}={value}", path, cls, shared, [*own, word])
+        yield _arm(f"{name} {setting}={label}", path, cls, shared, [*own, word])
 
 
 def _arm(name: str, path: Path, cls: type[Settings], shared: list[str], own: list[str]) -> jobs.Arm:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from agent_opd import console, outputs
+from agent_opd import console, outputs, written
 from lab.compare import figure
 from lab.compare.arms import Arms, differences, require_comparable
 from lab.compare.figure import Row
@@ -45,7 +45,7 @@ def write(arms: Arms, folder: Path) -> None:
     )
     parts = [[heading], *_tables(rows), _notes(rows, arms), ["```", *differences(arms), "```"]]
     text = "\n\n".join(map("\n".join, parts))
-    with claimed(folder), outputs.all_at_once(folder, "comparison") as stage:
+    with claimed(folder), written.replacing(folder, "comparison") as stage:
         (stage / "comparison.md").write_text(f"{text}\n", "utf-8", errors="replace")
         (stage / "comparison.json").write_text(json.dumps({"arms": rows}, indent=1) + "\n", "utf-8")
         _write_csv(arms, stage / "results.csv")
@@ -57,11 +57,11 @@ def write(arms: Arms, folder: Path) -> None:
 
 def summarise(evaluations: dict[str, list[list[dict]]]) -> list[Row]:
     """`evaluations[arm][seed]` is a run's evaluations.jsonl."""
-    evaluated = [{each["update"] for each in run} for runs in evaluations.values() for run in runs]
-    rows, shared = list[Row](), set.intersection(*evaluated)
+    rows: list[Row] = []
     for name, runs in evaluations.items():
-        # Each arm ends where it ends, but all get the same earlier chances to be their best.
-        updates = sorted(shared | {runs[0][-1]["update"]})
+        # A run that was stopped and lengthened has an evaluation that its arm's other seeds lack.
+        evaluated = [{each["update"] for each in run} for run in runs]
+        updates = sorted(set.intersection(*evaluated))
         kept = ([each["tasks"] for each in run if each["update"] in updates] for run in runs)
         won = np.array([[[t["won"] for t in tasks] for tasks in run] for run in kept], dtype=float)
         types = np.array([task.get("type", "") for task in runs[0][0]["tasks"]])
@@ -134,6 +134,11 @@ def _notes(rows: list[Row], arms: Arms) -> list[str]:
     ]
     if rows[2:]:
         notes.append("Of many equal arms, one in 20 will seem to differ from the baseline.")
+    if any(row["updates"] != rows[0]["updates"] for row in rows):
+        notes.append("The arms were evaluated at other updates, which affects Area and Best.")
+    for name, runs in arms.items():
+        if len({run.terms.get("retriever") for run in runs}) > 1:
+            notes.append(f"The runs of {name} had a retriever at several addresses.")
     if rows[0]["last"]["mean"] > _CEILING:
         notes.append("The baseline is near the ceiling, where little shows. Try fewer --updates.")
     configs = [run.config for runs in arms.values() for run in runs]

@@ -2,28 +2,26 @@
 
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 
 import psutil
 import torch
 
 import common
-from agent_opd import console, fingerprints, runconfig, signals
+from agent_opd import console, fingerprints, identity, runconfig, signals
 from agent_opd.env_loading import make_env
 from agent_opd.loading import choose_device
 from agent_opd.runfolder import RunFolder
 from agent_opd.settings import Settings
 from agent_opd.tasks import chosen_tasks, evaluation_subset
 from agent_opd.worlds import InputError
-from agent_opd.worlds.searchqa.retrievers import without_secrets
 from lab.scripts import is_shipped, upgraded
 
 _PATHS = filter(None, [str(Path(common.__file__).parent), os.environ.get("PYTHONPATH")])
@@ -50,38 +48,73 @@ class Arm:
         held_out = evaluation_subset(env.tasks(settings.eval_split), settings.eval_tasks)
         return fingerprints.of_tasks(chosen_tasks(env.tasks("train"), settings) + held_out)
 
-    def why_not_in(self, run: RunFolder) -> str:
-        """What shows that a run is not this arm's. Empty if it is."""
-        config, settings = run.config, self.settings
-        stored, scripts = config["settings"], {x.read_bytes() for x in run.path.glob("script*.py")}
-        if "inputs" not in config:
-            return "an earlier release"
-        if scripts != {self.script.read_bytes()} or config["method"] != self.script.stem:
-            return "another script"
-        if name := runconfig.changed_setting(stored, replace(settings, seed=stored["seed"]), True):
-            return f"another {console.flag(name)}"
-        if stored["updates"] > settings.updates or settings.dtype not in ("auto", stored["dtype"]):
-            return "more --updates, or another --dtype"
-        if config["inputs"] != fingerprints.of_inputs(settings):
-            return "another model, environment's file or common.py"
-        return "" if config["data"] == self.tasks else "other tasks"
+    def differences_from(self, run: RunFolder) -> list[str]:
+        """Name what shows that a run is not of this arm. One with fewer updates can go on."""
+        inputs = fingerprints.of_inputs(self.settings, self.script)
+        inputs["tasks"] = self.tasks
+        wanted = identity.of_command(self.settings, self.script, inputs)
+        stored = identity.of_run(run.path, type(self.settings))
+        allowed = ["seed"]
+        if stored.settings["updates"] < self.settings.updates:
+            allowed.append("updates")
+        return [name for name in identity.differences(stored, wanted) if name not in allowed]
+
+    def why_not_in(self, folder: Path) -> str:
+        """Say how the runs in a folder differ from this arm's. Empty if none does."""
+        for run in _begun_runs(folder):
+            if _is_of_earlier_release(run):
+                return "the release that made them"
+            for name in self.differences_from(run):
+                return identity.describe(name)
+        return ""
+
+    def was_run_in(self, folder: Path) -> bool:
+        """Whether the folder holds this very arm, in length and in all that the user typed."""
+        runs = _begun_runs(folder)
+        wanted = runconfig.recorded(self.settings)
+        exact = ["updates", *(self.typed & runconfig.INCIDENTAL & set(wanted))]
+        for run in runs:
+            if any(run.config["settings"].get(name) != wanted[name] for name in exact):
+                return False
+        return bool(runs) and not self.why_not_in(folder)
 
     def was_finished_in(self, run: RunFolder) -> bool:
-        """By an earlier release, whose defaults and scripts were others: so by what was typed."""
-        if not run.has_begun or "inputs" in run.config:
+        """Whether an earlier release finished this arm's run here. That release had other
+        defaults and other code of ours, so only what the user chose is compared."""
+        if not run.has_begun or not _is_of_earlier_release(run):
             return False
-        stored, now = run.config["settings"], runconfig.recorded(self.settings)
-        script, inputs = run.path / "script.py", fingerprints.input_files(self.settings)
-        same = upgraded(script.read_bytes()) == self.script.read_bytes()
-        asked = {"env", "data", "model", *self.typed} & set(now) - runconfig.INCIDENTAL
-        if now["model"] == "tiny":  # as new as this install, whatever it holds
-            del inputs["model_files"]
-        return (
-            (same or (is_shipped(self.script) and run.config["method"] == self.script.stem))
-            and all(stored.get(name) == now[name] for name in asked)
-            and all(x.stat().st_mtime <= script.stat().st_mtime for x in chain(*inputs.values()))
-            and run.has_finished(stored["updates"])
-        )
+        stored = runconfig.without_secrets(run.config["settings"])
+        if not run.has_finished(stored["updates"]):
+            return False
+        if stored["retriever"] != runconfig.recorded(self.settings)["retriever"]:
+            return False
+
+        sources = {upgraded(copy.read_bytes()) for copy in runconfig.stored_scripts(run.path)}
+        if sources != {self.script.read_bytes()} and not is_shipped(self.script):
+            return False
+        if "updates" in self.typed and stored["updates"] != self.settings.updates:
+            return False
+        chosen = {"method", "env", "data", "model", "env_file", "earlier_files"}
+        chosen.update(identity.WEIGHTS, self.typed)
+        if self.settings.data not in runconfig.KEYWORDS["data"]:
+            chosen.add("tasks")
+        if self.settings.model == "tiny":  # it is as new as this install, whatever it holds
+            chosen.remove("model_files")
+        if chosen & set(self.differences_from(run)):
+            return False
+
+        # That release had no fingerprint for most of these files, so their age must tell.
+        began = (run.path / "script.py").stat().st_mtime
+        files = fingerprints.input_files(self.settings, self.script)
+        return all(file.stat().st_mtime <= began for file in files)
+
+
+def _begun_runs(folder: Path) -> list[RunFolder]:
+    return [RunFolder(file.parent) for file in sorted(folder.glob("seed*/config.json"))]
+
+
+def _is_of_earlier_release(run: RunFolder) -> bool:
+    return "modules" not in run.config.get("inputs", {})
 
 
 @dataclass
@@ -105,29 +138,17 @@ class Job:
         own += [f"--seed={self.seed}", f"--out={self.run.path}"]
         return [sys.executable, str(self.arm.script), *self.arm.flags, *own]
 
-    def shell_line(self) -> str:
-        words = ["env", *map("=".join, _ENVIRONMENT.items()), *self.command]
-        url = self.arm.settings.retriever
-        if url == without_secrets(url):
-            return shlex.join(words)
-        return " ".join('"$RETRIEVER"'.join(map(shlex.quote, word.split(url))) for word in words)
+    @property
+    def shell_words(self) -> list[str]:
+        return ["env", *map("=".join, _ENVIRONMENT.items()), *self.command]
 
 
 def plan(arms: list[Arm], seeds: int, root: Path) -> tuple[list[Job], list[Job]]:
-    """All jobs, by seed, and those still to do. An arm's runs lie in the first of NAME, NAME~2
-    and so on that holds no others, so nothing is ever moved or replaced."""
+    """Return all jobs, by seed, and those still to do."""
 
     def jobs_in(folders: list[Path]) -> list[Job]:
         pairs = list(zip(arms, folders, strict=True))
         return [Job(a, n, RunFolder(x / f"seed{n}")) for n in range(seeds) for a, x in pairs]
-
-    def folder_for(arm: Arm) -> Path:
-        for folder in (root / (f"{arm.slug}~{n}" if n > 1 else arm.slug) for n in count(1)):
-            begun = (RunFolder(file.parent) for file in folder.glob("seed*/config.json"))
-            if not (reason := next(filter(None, map(arm.why_not_in, begun)), "")):
-                break
-            console.say(f"{folder} is left as it is, since its runs are of {reason}.")
-        return folder
 
     stored = jobs_in([root / arm.slug for arm in arms])
     if all(job.arm.was_finished_in(job.run) for job in stored):
@@ -135,8 +156,32 @@ def plan(arms: list[Arm], seeds: int, root: Path) -> tuple[list[Job], list[Job]]
             "All runs are from an earlier release, and are read with the settings they had."
         )
         return stored, []
-    jobs = jobs_in(list(map(folder_for, arms)))
+
+    # An earlier sweep may have run an arm under another name, and that is not trained twice.
+    slugs = {arm.slug for arm in arms}
+    others = [x for x in sorted(root.glob("*")) if x.name.partition("~")[0] not in slugs]
+    folders = []
+    for arm in arms:
+        folder = _own_folder(arm, root)
+        if not _begun_runs(folder):
+            folder = next((other for other in others if arm.was_run_in(other)), folder)
+        if folder in others:
+            others.remove(folder)
+            console.say(f"{arm.name} has its runs in {folder}.")
+        folders.append(folder)
+    jobs = jobs_in(folders)
     return jobs, [job for job in jobs if not job.is_finished]
+
+
+def _own_folder(arm: Arm, root: Path) -> Path:
+    """The first of NAME, NAME~2 and so on without other runs, so nothing is moved or replaced."""
+    for number in count(1):
+        folder = root / (f"{arm.slug}~{number}" if number > 1 else arm.slug)
+        reason = arm.why_not_in(folder)
+        if not reason:
+            break
+        console.say(f"{folder} is left as it is, since its runs differ in {reason}.")
+    return folder
 
 
 def launch(launched: list[Job], settings: Settings, at_once: int) -> None:
@@ -168,8 +213,11 @@ def launch(launched: list[Job], settings: Settings, at_once: int) -> None:
             signal.signal(number, signal.SIG_DFL)
         _stop(list(running))
     for job in launched:
-        if reason := job.arm.why_not_in(job.run):
-            raise InputError(f"{job} is of {reason}, which changed meanwhile. Repeat the command.")
+        for name in job.arm.differences_from(job.run):
+            what = identity.describe(name)
+            raise InputError(
+                f"{job} differs in {what}, which changed meanwhile. Repeat the command."
+            )
 
 
 def _cores() -> int:

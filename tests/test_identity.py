@@ -1,0 +1,209 @@
+"""One rule says when two runs are the same, and resuming, requeueing and comparing all use it."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import grpo
+from agent_opd import experiment, identity, imports
+from agent_opd.own_files import TINY_MODELS
+from agent_opd.runconfig import read_config
+from agent_opd.settings import parse_settings
+from agent_opd.worlds.searchqa.questions import Passage
+from agent_opd.worlds.searchqa.retrievers import Remote
+from lab.compare import arms, command, jobs
+from lab.scripts import load_script
+from tests.helpers import FLAGS, ROOT, files_in, train, write_rows
+
+RUN = Path("c/arms/rule/seed0")
+INPUTS = {"--env": "searchqa", "--model": "model", "--data": "quiz"}
+INPUTS["--retriever"] = "http://me:hunter2@localhost:1/wiki"
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def append(name, text):
+    with open(name, "a") as file:
+        file.write(text)
+
+
+def flags(**changed):
+    given = INPUTS | {f"--{name}": value for name, value in changed.items()}
+    return [*FLAGS, *(f"{name}={value}" for name, value in given.items())]
+
+
+def serve(patch):
+    """Without a server: whatever its host, a retriever answers with the end of its address."""
+    patch.setattr(Remote, "_search", lambda self, *_, **__: [Passage(self._url[-4:], "")])
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A project with a user's rule, modules, model and data, and one finished run of them."""
+    root = tmp_path_factory.mktemp("project")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        serve(patch)
+        rule = (ROOT / "grpo.py").read_text() + "\ndef unused():\n    import shaping\n"
+        write({"rule.py": rule, "shaping.py": "import scale\n", "scale.py": "", "plot.py": ""})
+        shutil.copytree(TINY_MODELS / "searchqa", "model")
+        for split in ("train", "test"):
+            write_rows(root / f"quiz/{split}.jsonl", [{"question": split, "answer": "x"}])
+        script = load_script("rule.py")
+        script.main(parse_settings(script.Settings, [*flags(), "--out", str(RUN)]))
+    return root
+
+
+@pytest.fixture
+def project(finished, tmp_path, monkeypatch):
+    """A copy of it, so every test also moves the run and all of its inputs."""
+    monkeypatch.chdir(shutil.copytree(finished, tmp_path / "project"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    serve(monkeypatch)
+
+
+@pytest.fixture
+def requeue(project, monkeypatch, capsys):
+    """Run the scheduler's line for that run, and return all that it prints."""
+
+    def run(*words, script="rule.py"):
+        module = load_script(script)
+        monkeypatch.setattr(sys, "argv", [script, *words, "--requeue", "--out", str(RUN)])
+        capsys.readouterr()
+        try:
+            experiment.launch(module.main, module.Settings)
+        except SystemExit as stop:
+            assert stop.code == 2
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def comparison_trains(words):
+    wanted = command._arms([("", "rule.py")], words, None)
+    _, waiting = jobs.plan(wanted, 1, Path("c/arms"))
+    return bool(waiting)
+
+
+def test_links_notes_and_a_retrievers_new_address_change_nothing(requeue):
+    for name in ("model", "quiz", "rule.py"):
+        Path(f"link-{name}").symlink_to(name)
+    write({"model/README.md": "Mine.", "plot.py": "# edited", RUN / "script_for_plots.py": ""})
+    words = flags(model="link-model", data="link-quiz", retriever="http://localhost:2/wiki")
+    assert not comparison_trains(words)
+    assert requeue(*words, script="link-rule.py").endswith(f"{RUN} is finished.\n")
+    said = requeue(*words, "--updates=2")
+    assert "Resuming after update 1" in said and "changed" not in said
+    assert not comparison_trains([*words, "--updates=2"])
+
+
+def repoint_the_model():
+    shutil.rmtree("model")
+    Path("model").symlink_to(TINY_MODELS / "python")
+
+
+@pytest.mark.parametrize(
+    "edit, changed, said",
+    [
+        (lambda: append("model/chat_template.jinja", "Go."), {}, "the model's files"),
+        (lambda: append("model/tokenizer.json", " "), {}, "the model's files"),
+        (lambda: append("model/generation_config.json", " "), {}, "the model's files"),
+        (repoint_the_model, {}, "the starting weights"),
+        (lambda: append("quiz/train.jsonl", '{"question": "q", "answer": "x"}'), {}, "the tasks"),
+        (None, {"retriever": "http://me:hunter2@localhost:1/news"}, "the retriever's answers"),
+        (None, {"clip": 0.1}, "--clip 0.2"),
+    ],
+)
+def test_another_input_makes_another_run(requeue, edit, changed, said):
+    if edit:
+        edit()
+    before = files_in(RUN)
+    assert comparison_trains(flags(**changed))
+    for updates in (1, 2):  # found finished, and resumed
+        error = requeue(*flags(**changed), f"--updates={updates}").partition("error: ")[2]
+        assert said in error and "hunter2" not in error
+    assert files_in(RUN) == before
+
+
+@pytest.mark.parametrize("file, term", [("rule.py", "script"), ("scale.py", "earlier_files")])
+def test_edited_code_is_another_run_which_a_resume_marks_as_a_mixture(requeue, file, term):
+    append(file, "# edited\n")
+    assert comparison_trains(flags())
+    said = requeue(*flags())
+    assert "not of today's code" in said and "is finished" in said
+    before = identity.of_run(RUN)
+    assert "Warning" in requeue(*flags(), "--updates=2")
+    assert term in identity.differences(before, identity.of_run(RUN))
+    assert comparison_trains([*flags(), "--updates=2"])
+
+
+def test_runs_with_other_retrievers_are_not_seeds_of_one_arm(project):
+    for seed, address in enumerate(["1/wiki", "2/wiki", "1/news"]):
+        url = f"http://localhost:{address}"
+        train(grpo, Path(f"runs/{seed}"), env="searchqa", retriever=url, seed=seed)
+    read = arms.read([("", "runs")])
+    assert [[run.seed for run in runs] for runs in read.values()] == [[0, 1], [2]]
+
+
+def add_setting(line):
+    text = Path("rule.py").read_text()
+    write({"rule.py": text.replace("    gigpo: ", f"    {line}\n    gigpo: ")})
+
+
+def test_a_new_setting_had_its_default_and_a_lost_one_is_refused(requeue):
+    original = Path("rule.py").read_text()
+    add_setting("bonus: float = 0.0")
+    assert "this run has --bonus 0.0" in requeue(*flags(), "--updates=2", "--bonus=1")
+    assert "Resuming" in requeue(*flags(), "--updates=2")
+    write({"rule.py": original})
+    assert "--bonus 0.0, which rule.py no longer has" in requeue(*flags(), "--updates=3")
+
+
+def test_a_secret_in_any_setting_is_neither_stored_nor_shown(requeue):
+    shutil.rmtree(RUN)
+    add_setting('judge: str = ""')
+    judge = "--judge=https://me:hunter2@localhost/v1?model=big&api_key=hunter2"
+    said = requeue(*flags(), judge)
+    assert read_config(RUN)["settings"]["judge"] == "https://***@localhost/v1?model=big&api_key=***"
+    assert "hunter2" not in said + str(files_in(RUN))
+    assert "Give --judge again" in requeue(*flags(), "--updates=2")
+    assert "cannot change" in requeue(*flags(), "--updates=2", judge.replace("big", "small"))
+    assert "Resuming" in requeue(*flags(), "--updates=2", judge)
+
+
+def test_a_comparison_of_the_last_release_is_read_until_the_user_changes_something(project):
+    config = read_config(RUN)
+    config["inputs"] = {"model_files": config["inputs"]["model_files"], "common_file": "older"}
+    write({RUN / "config.json": json.dumps(config)})
+    assert not comparison_trains(flags())
+    assert comparison_trains(flags(retriever="http://localhost:1/news"))
+    append("scale.py", "# edited\n")
+    assert comparison_trains(flags())
+
+
+def test_modules_are_found_however_they_are_imported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = "import json, torch, common, absent\nimport a.b\nfrom plain import module, NAME\n"
+    imported = {
+        "rule/a/__init__.py": "from . import c",
+        "rule/a/b.py": "from .d.e import NAME",
+        "rule/a/c.py": "import a.b\nimportlib.import_module('by_name')",
+        "rule/a/d/e.py": "from .. import f",
+        "rule/a/f.py": "not Python at all",
+        "rule/by_name.py": "",
+        "rule/plain/module.py": "import on_the_path",
+        "library/on_the_path.py": "",
+        "world/rooms.py": "",
+    }
+    write({"rule/rule.py": script, "world/world.py": "import rooms", "rule/a/unused.py": ""})
+    write(imported)
+    monkeypatch.syspath_prepend(tmp_path / "library")
+    found = imports.own_modules([Path("rule/rule.py"), Path("world/world.py")])
+    assert sorted(found) == sorted(tmp_path / name for name in imported)
