@@ -27,7 +27,6 @@ from agent_opd import (
     loading,
     memory,
     parallel,
-    runconfig,
     runfolder,
     self_check,
     signals,
@@ -57,20 +56,14 @@ def launch(main: Callable[[AnySettings], None], settings_class: type[AnySettings
     signals.end_with_launcher()
     with input_errors_exit():
         settings = parse_settings(settings_class)
-        if settings.requeue and settings.resume and _is_done(settings, main):
+        folder = RunFolder(user_path(settings.out))
+        script = Path(main.__code__.co_filename)
+        if settings.requeue and settings.resume and folder.is_done(settings, script):
             console.say(f"{settings.out} is finished.")
         else:
             reseed(settings, "launch")
             main(settings)
     parallel.stop()
-
-
-def _is_done(settings: Settings, main: Callable) -> bool:
-    """With another script or settings than the run's it is not, and resuming will say so."""
-    folder = RunFolder(user_path(settings.out))
-    changed = runconfig.changed_setting(folder.config["settings"], settings)
-    own = folder.config["method"] == Path(main.__code__.co_filename).stem
-    return own and not changed and folder.has_finished(settings.updates)
 
 
 @contextmanager
@@ -84,7 +77,7 @@ def input_errors_exit() -> Iterator[None]:
     except Exception as error:
         if not (cause := _users_cause(error)):
             raise
-        print(f"error: {cause}", file=sys.stderr)
+        print(f"error: {console.masked(cause)}", file=sys.stderr)
         sys.exit(2)
     finally:
         runfolder.unlock()
@@ -114,7 +107,7 @@ class Run:
         self.state: State = {}
         # The cheap checks come first, and nothing is written until all has loaded.
         device, method = parallel.start(loading.choose_device(settings.device)), Path(script).stem
-        self.folder = RunFolder.choose(settings, method)
+        self.folder = RunFolder.choose(settings, Path(script))
         tracking.check_installed(settings.track)
         processes = f" in each of {parallel.size()} processes" if parallel.size() > 1 else ""
         console.say(
@@ -145,13 +138,7 @@ class Run:
     def _resume(self, script: Path, device: torch.device) -> None:
         settings, folder, stored = self.settings, self.folder, self.folder.config
         self.env = make_env(settings, folder.data_name())
-        held_out = self.env.tasks(settings.eval_split)
-        for first in folder.read("evaluations.jsonl")[:1]:
-            types = {task["type"] for task in first["tasks"]}
-            if added := {x.type for x in evaluation_subset(held_out, settings.eval_tasks)} - types:
-                console.say(f"  not evaluated, as when this run began: {', '.join(sorted(added))}")
-                held_out = [task for task in held_out if task.type in types]
-        prints = {"data": self._load_tasks(held_out)}
+        prints = {"data": self._load_tasks(folder.held_out_tasks(self.env, settings))}
         folder.check_unchanged("data", prints["data"], "the tasks")
         if settings.dtype == "auto":
             self.settings = replace(settings, dtype=stored["settings"]["dtype"])
