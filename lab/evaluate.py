@@ -5,22 +5,23 @@ import inspect
 import json
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, make_dataclass
-from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import tyro
 from tqdm import trange
 
-from agent_opd import card, console, loading, outputs, runconfig
+from agent_opd import card, console, fingerprints, loading, outputs, runconfig
 from agent_opd.checks import format_warning
 from agent_opd.env_loading import make_env
 from agent_opd.experiment import evaluation_subset, play_once, reseed
+from agent_opd.own_files import shipped_or_own
 from agent_opd.settings import AnySettings, Settings, parse_settings
 from agent_opd.tools import frozen_policy
 from agent_opd.worlds import InputError, user_path
 from common import Episode, turns_of
-from envs import BUILT_IN
+from envs import BUILT_IN, Env
 from lab.intervals import success_over_tasks
 
 PLAYING = (  # the shared settings that matter without training
@@ -68,25 +69,67 @@ def parse_for_play(
 
 
 def _as_trained(argv: Sequence[str]) -> dict[str, Any]:
-    """The settings that a run's model played by, as far as the flags leave its environment."""
+    """Return the settings that a model was trained with, unless the flags choose another world."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("--model", "--env", "--data", "--retriever"):
+    for name in ("--model", "--adapter", "--env", "--data", "--retriever"):
         parser.add_argument(name, nargs="?")
     given = parser.parse_known_args(argv)[0]
-    trained = card.record_of(user_path(given.model)).get("settings", {}) if given.model else {}
-    env, data = str(trained.get("env")), str(trained.get("data"))
-    if not trained or (given.env and Path(given.env).name != Path(env).name):
+    trained = _record_of(given.model, given.adapter).get("settings", {})
+    env = str(trained.get("env"))
+    data = str(trained.get("data", "generated"))
+    # A file can be spelt in many ways, so an own environment is known by its class.
+    if not trained or (given.env and given.env.rpartition(":")[2] != env.rpartition(":")[2]):
         return {}
+    same_kind = not given.data or _is_same_kind_of_data(given.data, data)
+
     # Code and files come from the command line, never from a folder that someone sent.
-    needed = [f"--env {env}"] * (not given.env and env not in BUILT_IN)
-    needed += [f"--data {data}"] * (not given.data and data not in ("generated", "official"))
-    same_tasks = not given.data or Path(given.data).name == Path(data).name
-    if same_tasks and trained.get("had_retriever") and given.retriever is None:
-        needed.append("--retriever URL")
+    needed = []
+    if not given.env and env not in BUILT_IN:
+        needed.append(f"--env {env}")
+    if not given.data and data not in ("generated", "official"):
+        needed.append(f"--data {data}")
+    if same_kind and trained.get("had_retriever") and given.retriever is None:
+        needed.append('--retriever URL (or "" to search --data instead)')
     if needed:
-        raise InputError(f"{given.model} trained with {' '.join(needed)}. Give that in full.")
-    names = ("env", *card.PROMPTS, *(card.TASKS if same_tasks else ()))
+        model = given.adapter or given.model
+        raise InputError(f"{model} trained with {' '.join(needed)}. Give that in full.")
+
+    names = ["env", *card.PROMPTS]
+    if same_kind:
+        names += card.TASKS
     return {x: trained[x] for x in names if x in trained and not vars(given).get(x)}
+
+
+def _record_of(model: str | None, adapter: str | None) -> dict[str, Any]:
+    """An adapter was trained after its base model, so its record comes first."""
+    for name in filter(None, [adapter, model]):
+        record = card.record_of(shipped_or_own(name))
+        if record:
+            return record
+    return {}
+
+
+def _is_same_kind_of_data(given: str, trained: str) -> bool:
+    """Any real data may be what the model was trained on, through a link or after a rename. If
+    it lost --split-by, for one, the model would be tested on its training tasks."""
+    if given == trained:
+        return True
+    is_real = given == "official" or (given != "generated" and user_path(given).exists())
+    return is_real and trained != "generated"
+
+
+def _environment(settings: Evaluation) -> Env:
+    """Tasks may be named after the --data folder, and their names decide which of them
+    --eval-tasks draws. So a folder that was renamed after training gets its old name."""
+    record = _record_of(settings.model, settings.adapter)
+    folder = user_path(settings.data).resolve()
+    if folder.is_dir() and record.get("data_name", folder.name) != folder.name:
+        with suppress(InputError):  # other data may have no training tasks
+            env = make_env(settings, str(record["data_name"]))
+            known = {fingerprints.of_tasks([task]) for task in env.tasks("train")}
+            if record.get("training_task") in known:
+                return env
+    return make_env(settings)
 
 
 def evaluate(settings: Evaluation) -> dict[str, Any]:
@@ -103,7 +146,7 @@ def evaluate(settings: Evaluation) -> dict[str, Any]:
 
 
 def _play(settings: Evaluation) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    env = make_env(settings)
+    env = _environment(settings)
     tasks = evaluation_subset(env.tasks(settings.eval_split), settings.eval_tasks)
     policy = frozen_policy(settings, loading.choose_device(settings.device))
     console.say(
@@ -129,7 +172,7 @@ def _play(settings: Evaluation) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 
 
 def settings_record(settings: Settings, names: Sequence[str]) -> dict[str, Any]:
-    values = vars(settings) | {"retriever": runconfig.recorded(settings)["retriever"]}
+    values = runconfig.without_secrets(vars(settings))
     return {name: values[name] for name in names}
 
 

@@ -6,16 +6,18 @@ import shlex
 import shutil
 
 import pytest
+import transformers
 from huggingface_hub import ModelCard
 
 import grpo
 from agent_opd import card
 from agent_opd.chat import Prompt
+from agent_opd.own_files import TINY_MODELS
 from agent_opd.runconfig import read_config
 from agent_opd.settings import parse_settings
 from agent_opd.worlds import InputError
-from lab import evaluate, teacher
-from tests.helpers import load_policy, read_log, small, train
+from lab import evaluate, play, teacher
+from tests.helpers import files_in, load_policy, read_log, small, train, write_rows
 
 
 def snippet_of(text):
@@ -81,3 +83,68 @@ def test_the_lab_plays_a_model_as_it_was_trained_unless_told_otherwise(tmp_path)
         file.write_text(json.dumps(record | {"settings": record["settings"] | {name: value}}))
         with pytest.raises(InputError, match=f"trained with --{name.removeprefix('had_')} {value}"):
             chosen()
+
+
+def test_a_model_keeps_its_settings_and_tasks_however_its_data_is_spelt(tmp_path, monkeypatch):
+    for folder in ("quiz", "other"):
+        write_rows(tmp_path / folder / "corpus.jsonl", [{"contents": "x"}])
+        for split in ("train", "test"):
+            rows = [{"question": f"{folder} {split} {n}", "answer": "x"} for n in range(20)]
+            write_rows(tmp_path / folder / f"{split}.jsonl", rows)
+    train(grpo, tmp_path / "run", env="searchqa", data=str(tmp_path / "quiz"), max_turns=2)
+    renamed = (tmp_path / "quiz").rename(tmp_path / "renamed")
+    (tmp_path / "data-link").symlink_to(renamed)
+    (tmp_path / "model-link").symlink_to(tmp_path / "run/model")
+    monkeypatch.chdir(renamed)
+    model = ["--model", "../model-link"]
+    for data in (".", "../data-link", f"{renamed}/"):
+        for command in (evaluate, play, teacher):
+            assert command.parse([*model, "--data", data]).max_turns == 2
+    assert evaluate.parse([*model, "--data", "generated"]).max_turns != 2
+
+    again = evaluate.evaluate(evaluate.parse([*model, "--data", ".", "--out", "../again"]))
+    logged = read_log(tmp_path / "run", "evaluations.jsonl")[-1]["tasks"]
+    assert list(again["won"]) == [task["id"] for task in logged]
+    other = evaluate.evaluate(evaluate.parse([*model, "--data", "../other", "--out", "../new"]))
+    assert list(other["by_type"]) == ["other"]
+
+
+def test_each_shipped_model_plays_its_own_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = [folder.name for folder in TINY_MODELS.iterdir()]
+    played = {name: evaluate.parse(["--model", f"models/{name}"]).env for name in names}
+    assert played == {name: name.partition("-")[0] for name in names}
+    assert played["workshop"] == "workshop"
+
+
+def test_an_adapter_can_be_handed_over_with_the_prompt_that_was_scored(tmp_path):
+    base = shutil.copytree(TINY_MODELS / "workshop", tmp_path / "base")
+    run = tmp_path / "run"
+    train(grpo, run, env="workshop", model=str(base), lora_rank=2, skill_prompt="training")
+    shared = files_in(run / "adapter") | files_in(run / "model")
+    assert not [file for file, content in shared.items() if str(tmp_path).encode() in content]
+    assert evaluate.parse(["--model", str(base), "--adapter", str(run / "adapter")]).max_turns == 3
+
+    text = (run / "model/README.md").read_text()
+    names = {}
+    exec(snippet_of(text).partition("tokenizer =")[0], names)
+    episode = read_log(run, "episodes.jsonl")[-1]
+    trained_on = [turn["prompt"] for turn in episode["turns"]]
+    whole = [f"{prompt['situation']}\n{prompt['instruction']}" for prompt in trained_on]
+    assert f"{episode['skills']}\n\n{names['prompt']}" in whole
+    assert "text-only" not in text
+
+
+def test_the_card_says_when_only_the_text_part_is_saved(models, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models["qwen3"])
+    sizes = {"hidden_size": 16, "intermediate_size": 16}
+    text = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": len(tokenizer)}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5",
+        text_config={**sizes, **text, "num_attention_heads": 2, "num_key_value_heads": 2},
+        vision_config={**sizes, "depth": 1, "num_heads": 2, "out_hidden_size": 16},
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    train(grpo, tmp_path / "run", env="workshop", model=str(tmp_path / "base"), max_turns=1)
+    assert "text-only class" in (tmp_path / "run/model/README.md").read_text()
