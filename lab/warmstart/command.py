@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from agent_opd import console, loading, memory, outputs, runconfig
+from agent_opd import card, console, loading, memory, outputs, runconfig
 from agent_opd.console import flag
 from agent_opd.experiment import evaluation_subset, play_once, reseed
 from agent_opd.settings import Settings, make_settings
@@ -100,6 +100,7 @@ def warmstart(
         with outputs.all_at_once(folder, "model") as stage:
             tokenizer, defaults = policy.chat.tokenizer, policy.own_defaults
             loading.save_model(policy.model.to(stored), tokenizer, defaults, stage)
+            card.note_environment(stage, settings)
     console.say(f"Saved {policy.model.num_parameters():,} parameters in {folder}")
     del policy  # what follows measures the model as it was saved
 
