@@ -184,8 +184,13 @@ def test_a_comparison_of_the_last_release_is_read_until_the_user_changes_somethi
     write({RUN / "config.json": json.dumps(config)})
     assert not comparison_trains(flags())
     assert comparison_trains(flags(retriever="http://localhost:1/news"))
-    append("scale.py", "# edited\n")
+    assert comparison_trains([*flags(), "--updates=2"])
+    config["settings"]["clip"] = 0.1  # from a flag that the command no longer has
+    write({RUN / "config.json": json.dumps(config)})
     assert comparison_trains(flags())
+    assert not comparison_trains(flags(clip=0.1))
+    append("scale.py", "# edited\n")
+    assert comparison_trains(flags(clip=0.1))
 
 
 def test_modules_are_found_however_they_are_imported(tmp_path, monkeypatch):

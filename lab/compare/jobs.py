@@ -79,34 +79,39 @@ class Arm:
         return bool(runs) and not self.why_not_in(folder)
 
     def was_finished_in(self, run: RunFolder) -> bool:
-        """Whether an earlier release finished this arm's run here. That release had other
-        defaults and other code of ours, so only what the user chose is compared."""
+        """Whether an earlier release finished this arm's run here. Our code has changed since,
+        which is not held against it."""
         if not run.has_begun or not _is_of_earlier_release(run):
             return False
         stored = runconfig.without_secrets(run.config["settings"])
         if not run.has_finished(stored["updates"]):
             return False
-        if stored["retriever"] != runconfig.recorded(self.settings)["retriever"]:
-            return False
-
         sources = {upgraded(copy.read_bytes()) for copy in runconfig.stored_scripts(run.path)}
         if sources != {self.script.read_bytes()} and not is_shipped(self.script):
             return False
-        if "updates" in self.typed and stored["updates"] != self.settings.updates:
-            return False
-        chosen = {"method", "env", "data", "model", "env_file", "earlier_files"}
-        chosen.update(identity.WEIGHTS, self.typed)
-        if self.settings.data not in runconfig.KEYWORDS["data"]:
-            chosen.add("tasks")
-        if self.settings.model == "tiny":  # it is as new as this install, whatever it holds
-            chosen.remove("model_files")
-        if chosen & set(self.differences_from(run)):
-            return False
 
-        # That release had no fingerprint for most of these files, so their age must tell.
-        began = (run.path / "script.py").stat().st_mtime
+        changed = set(self.differences_from(run))
+        wanted = runconfig.recorded(self.settings)
+        changed.update(name for name in ("updates", "retriever") if stored[name] != wanted[name])
+        return not changed & self._users_choices(run) and not self._has_newer_files(run)
+
+    def _users_choices(self, run: RunFolder) -> set[str]:
+        """Name the settings and fingerprints in which an earlier release's run must agree."""
+        names = {"method", "env", "data", "model", "retriever", "env_file", "earlier_files"}
+        names.update(identity.WEIGHTS, self.typed)
+        if "inputs" in run.config:  # releases before that had other defaults throughout
+            names.update(run.config["settings"], ["tasks"])
+        if self.settings.model == "tiny":  # it is as new as this install, whatever it holds
+            names.remove("model_files")
+        return names
+
+    def _has_newer_files(self, run: RunFolder) -> bool:
+        """Where an earlier release kept no fingerprint, a file's age must tell."""
         files = fingerprints.input_files(self.settings, self.script)
-        return all(file.stat().st_mtime <= began for file in files)
+        if "env_file" in run.config.get("inputs", {}):
+            files.remove(runconfig.places(self.settings)["env"])
+        began = (run.path / "script.py").stat().st_mtime
+        return any(file.stat().st_mtime > began for file in files)
 
 
 def _begun_runs(folder: Path) -> list[RunFolder]:
