@@ -15,7 +15,7 @@ import torch
 import tyro
 
 from agent_opd import env_loading, presets, runconfig
-from agent_opd.console import flag
+from agent_opd.console import flag, masked
 from agent_opd.worlds import InputError, user_path
 from envs import BUILT_IN
 
@@ -245,6 +245,9 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
         "gpu" if on_gpu and not ("model" in found and presets.is_tiny(found["model"])) else "laptop"
     )
     defaults = make_settings(cls, **{"preset": usual} | found)
+    without_secrets = [masked(word) for word in argv]
+    if without_secrets != argv:  # tyro quotes a mistyped flag's value, so let it fail on this first
+        tyro.cli(cls, default=defaults, args=without_secrets)
     return tyro.cli(cls, default=defaults, args=argv)
 
 

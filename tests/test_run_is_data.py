@@ -111,6 +111,8 @@ def test_a_retrievers_secrets_are_neither_stored_nor_printed(capsys):
         small(env="webshop", retriever=url)
     with suppress(SystemExit):
         parse_settings(grpo.Settings, ["--env", "searchqa", "--retriever", url, "--help"])
+    with pytest.raises(SystemExit):
+        parse_settings(grpo.Settings, ["--env", "searchqa", "--retreiver", url])
     assert "secret" not in f"{refused.value}{capsys.readouterr()}"
 
 
