@@ -13,10 +13,13 @@ workshop() { compare "$@" --env workshop --out "$out/workshop"; }  # its tables 
 
 grpo="GRPO: grpo.py --no-divide-by-std --invalid-penalty 0.1"
 gigpo="GiGPO: grpo.py --gigpo --gamma 0.7"
-smrc="SMRC-SD: smrc_sd.py"
-informed="graphopd.py --teacher privileged --teacher-rate 0 --distill-coef 1 --mask-turns 2 --ablation"
+authors="smrc_sd.py --skip-special-tokens"  # their mask; the table `collapse` has our default
+penalised="$authors --invalid-penalty 0.1"  # in the workshop, that mask needs a format penalty
+smrc="SMRC-SD: $penalised"
+live="SMRC-SD: $authors --distill-coef 0.01 --teacher-rate 1"
+informed="graphopd.py --teacher privileged --distill-coef 1 --mask-turns 2 --ablation"
 short=(--env alfworld --updates 12 --tasks-per-update 8 --group-size 8 --minibatch-turns 64 --learning-rate 1e-4)
-carried=("GraphOPD: graphopd.py --distill-coef 0.5" "$smrc --distill-coef 1 --teacher-rate 0")
+carried=("GraphOPD: graphopd.py --distill-coef 0.5" "SMRC-SD: $authors --distill-coef 1")
 real=(--env alfworld --model models/alfworld-real --data "$games" --tasks-per-update 16 --minibatch-turns 512
   --max-turns 25 --temperature 1.2 --kl-coef 0 --entropy-coef 0)
 smol() {  # the first argument is the dtype
@@ -28,7 +31,7 @@ for table in "$@"; do
   case "$table" in
   tuning)
     compare grpo.py "undivided:${grpo#*:}" "grpo.py --gigpo" "$gigpo" recipes/graphgpo.py "graphgpo --gamma 0.7" \
-      "graphopd.py --distill-coef "{0.05,0.5} "smrc_sd.py --distill-coef "{0.3,1} "uniopsd.py --u "{0.1,0.5} \
+      "graphopd.py --distill-coef "{0.05,0.5} "$penalised --distill-coef "{0.3,1} "uniopsd.py --u "{0.1,0.5} \
       --sweep learning-rate=5e-4,1e-3,2e-3 --env workshop --eval-split validation --eval-every 0 --seeds 2 --out "$out/tuning" ;;
   workshop)
     workshop "$grpo" "$gigpo" "GraphGPO: recipes/graphgpo.py --learning-rate 2e-3" \
@@ -36,8 +39,11 @@ for table in "$@"; do
   long)
     compare "$grpo" "$gigpo" "$smrc" --env workshop --updates 150 --eval-every 50 --out "$out/long" ;;
   smrc)
-    workshop "$smrc" "smrc_sd.py --"{"routing all","context plain","routing all --context plain","routing random --context plain"} \
-      "smrc_sd.py --"{"path other_task","teacher-rate 0.01","teacher-rate 1"} --seeds 10 ;;
+    workshop "$smrc" "$penalised --"{"routing all","context plain","routing all --context plain","routing random --context plain"} \
+      "$penalised --"{"path other_task","teacher-rate 0.01","teacher-rate 1"} --seeds 10 ;;
+  collapse)
+    compare "$grpo" "SMRC-SD: smrc_sd.py" "$authors" "smrc_sd.py --"{"teacher-rate 1","path other_task"} \
+      "graphopd.py --teacher privileged"{""," --teacher-rate 1"} --env workshop --seeds 10 --out "$out/collapse" ;;
   imitation)
     once warmstart --env workshop --model models/workshop --no-reading --steps 1000 --learning-rate 1e-3 --out "$out/imitation"
     once evaluate --env workshop --model "$out/imitation" --out "$out/imitation-test" ;;
@@ -57,13 +63,13 @@ for table in "$@"; do
     workshop "UniOPSD: uniopsd.py" "uniopsd.py --"{"u 0.5","weights invvar","weights no_teacher","context other_task"} --seeds 10 ;;
   alfworld)
     compare "GRPO: grpo.py" "GiGPO: grpo.py --gigpo" "SDAR: sdar.py --distill-coef 0.01" "GraphOPD: graphopd.py" \
-      "$smrc --distill-coef 0.01" "UniOPSD: uniopsd.py" "GraphGPO: recipes/graphgpo.py" \
+      "$live" "UniOPSD: uniopsd.py" "GraphGPO: recipes/graphgpo.py" \
       "${short[@]}" --kl-coef 0.01 --entropy-coef 0.001 --eval-every 0 --seeds 5 --out "$out/alfworld" ;;
   audit)
     python graphopd.py --preset laptop "${short[@]}" --updates 1 --requeue --out "$out/audit"
     lab audit "$out/audit" --start --rollouts 96 ;;
   games)
-    compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "$smrc --distill-coef 0.01" "UniOPSD: uniopsd.py" \
+    compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "$live" "UniOPSD: uniopsd.py" \
       "${real[@]}" --updates 24 --invalid-penalty 0 --eval-every 0 --out "$out/games" ;;
   carry-alfworld)
     compare "GRPO: grpo.py" "${carried[@]}" --env alfworld --updates 150 --tasks-per-update 16 --group-size 8 \

@@ -68,6 +68,8 @@ def audit(
     with outputs.locked(path):
         tasks = evaluation_subset(env.tasks(settings.eval_split), rollouts)
         policy, update = saved.policy(latest=not start, device=device)
+        for name in filter(saved.is_own, scripts):
+            rules[name] = rules[name]._replace(frozen_policies=saved.frozen_policies)
         console.say(f"Playing {rollouts} {settings.eval_split} tasks after {update} updates.")
         parallel.seed(seed)
         batch = common.roll_out(policy, env, (tasks * rollouts)[:rollouts], settings)

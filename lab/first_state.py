@@ -6,6 +6,7 @@ The lab calls `credit` without the loop, and `credit` may rely on that state.
 import inspect
 import re
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
@@ -22,9 +23,10 @@ class _LoopReached(Exception):
     pass
 
 
-def first_state(script: ModuleType, tools: Tools) -> State:
-    """If `main` sets any, it is run up to its loop, with a Run that loads and writes nothing."""
-    state: State = {}
+def first_state(script: ModuleType, tools: Tools, stored: Mapping[str, Any]) -> State:
+    """If `main` sets any, it is run up to its loop, with a Run that loads and writes nothing.
+    As on a resume, it finds the `stored` entries already there."""
+    state: State = dict(stored)
     if not _SETS_STATE.search(inspect.getsource(script.main)):
         return state
 

@@ -48,7 +48,7 @@ def opinions(
         chosen = training_tasks(other_tasks(), number, policy.settings)
         return common.roll_out(policy, env, chosen, policy.settings)
 
-    def opinion(script: ModuleType, settings: Any) -> Credits:
+    def opinion(script: ModuleType, settings: Any, frozen_policies: Mapping[str, Any]) -> Credits:
         asks = "tools" in inspect.signature(script.credit).parameters
         tools = Tools(env, policy, settings)
         more = {"tools": tools} if asks else {}
@@ -57,8 +57,8 @@ def opinions(
             parallel.seed(settings.seed)  # so that no script's draws depend on another's
             return script.credit(episodes, policy.score, settings, state, **more)
 
-        credits, carries_state = credit(batch, first_state(script, tools))
-        state = first_state(script, tools) if carries_state else {}
+        credits, carries_state = credit(batch, first_state(script, tools, frozen_policies))
+        state = first_state(script, tools, frozen_policies) if carries_state else {}
         for number in range(1, 3 * warm_batches + 1) if carries_state else ():
             _, state = credit(warm_batch(number), state)
             if number >= warm_batches:

@@ -47,6 +47,7 @@ class SavedRun:
         self.path, config = user_path(folder), runconfig.read_config(folder)
         self._folder, flags = RunFolder(self.path), {k: x for k, x in vars(given).items() if x}
         self.withheld = ""  # why only the logs can be read
+        self.frozen_policies: dict[str, Policy] = {}  # of the checkpoint, once that is loaded
         with self._reading("config.json"):
             self.method, self._recorded = str(config["method"]), dict(config["settings"])
             stored = runconfig.stored_settings(Settings, self._recorded)
@@ -112,7 +113,8 @@ class SavedRun:
         if not latest:
             return policy, 0
         with self._reading("checkpoint/state.safetensors"):
-            update, _ = self._folder.load_checkpoint(policy)
+            update, state = self._folder.load_checkpoint(policy)
+        self.frozen_policies = {key: x for key, x in state.items() if isinstance(x, Policy)}
         policy.optimizer.state.clear()  # twice the weights' size, and of no use here
         return policy, update
 

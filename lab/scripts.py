@@ -3,6 +3,7 @@
 import importlib
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ _MOVED = b"experiment|settings|memory|console|loading|env_loading|footprints|mat
 class Rule(NamedTuple):
     script: ModuleType
     settings: Any  # of its own Settings class
+    frozen_policies: Mapping[str, Any] = {}  # those in the state of the run's checkpoint
 
 
 def split_command(text: str) -> tuple[str, list[str]]:

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import shlex
 
 import numpy as np
@@ -108,6 +109,21 @@ def test_a_stored_run_with_an_unused_flag_resumes_and_opens(tmp_path, monkeypatc
         before = train(graphopd, tmp_path / "run", **chosen)
     assert distance(before, train(graphopd, tmp_path / "run", updates=2, resume=True, **chosen))
     lab(["report", str(tmp_path / "run"), "--warm-batches", "0"])
+
+
+def test_a_comparison_gives_a_flag_to_the_arms_that_use_it(tmp_path, capsys):
+    def rates(*words):
+        lab(["compare", *words, "--env=workshop", "--seeds=1", f"--out={tmp_path}", "--commands"])
+        lines = capsys.readouterr().out.splitlines()
+        return [re.findall(r"teacher-rate[= ](\S+)", line)[-1:] for line in lines]
+
+    assert rates("grpo.py", "sdar.py", "--teacher-rate", "0.5") == [["1.0"], ["0.5"]]
+    assert rates("grpo.py", "sdar.py", "--sweep", "teacher-rate=0,1") == [[], ["0"], ["1"]]
+    for arms in (["grpo.py", "--teacher-rate=0"], ["grpo.py --teacher-rate=0", "sdar.py"]):
+        with pytest.raises(UnusedFlag, match="--teacher-rate has no effect in grpo.py"):
+            rates(*arms)
+    with pytest.raises(InputError, match="--sweep teacher-rate needs a setting"):
+        rates("graphopd.py", "--sweep", "teacher-rate=0,1")
 
 
 # The extra loss and its teacher.

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from agent_opd import console, outputs, runconfig
 from agent_opd.console import flag, option
-from agent_opd.settings import Settings, parse_settings
+from agent_opd.settings import Settings, UnusedFlag, parse_settings
+from agent_opd.unused import refuse_unused
 from agent_opd.worlds import InputError, user_path
 from lab.compare import arms, comparison, jobs, secret_flags
 from lab.scripts import load_script, script_path, split_command
@@ -19,7 +20,7 @@ _HELP = """Compare finished runs. Given scripts, first train those of their runs
   python -m lab compare runs/a runs/b runs/many/* --out runs/c
   python -m lab compare grpo.py my_rule.py "grpo.py --gigpo" --env workshop --out runs/c
 
-Flags that all scripts have, such as --env and --updates, apply to every arm."""
+Flags that all scripts have, such as --env and --updates, apply to every arm that uses them."""
 
 # A script's own default for one of these gives way to the shared one. An arm's flag still wins.
 _EQUAL_TERMS = (
@@ -83,7 +84,12 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _arms(given: list[tuple[str, str]], shared: list[str], sweep: str | None) -> list[jobs.Arm]:
-    wanted = [arm for name, text in given for arm in _swept(name, text, shared, sweep)]
+    wanted = []
+    for name, text in given:
+        of_script = list(_swept(name, text, shared, sweep))
+        _require_effect(_settings_in(split_command(text)[1]), of_script)
+        wanted += of_script
+    _require_effect(_settings_in(shared), wanted)
     if sweep and len(wanted) == len(given):
         setting = sweep.partition("=")[0]
         raise InputError(
@@ -99,8 +105,15 @@ def _arms(given: list[tuple[str, str]], shared: list[str], sweep: str | None) ->
     return wanted
 
 
+def _require_effect(typed: set[str], among: list[jobs.Arm]) -> None:
+    """A flag that several arms get must act in at least one of them."""
+    for name in sorted(typed):
+        if all(name in arm.unused for arm in among):
+            raise among[0].unused[name]
+
+
 def _swept(name: str, text: str, shared: list[str], sweep: str | None) -> Iterator[jobs.Arm]:
-    """An arm for each value, if the script has that setting and the arm has not fixed it."""
+    """An arm for each value, if the script uses that setting and the arm has not fixed it."""
     script, own = split_command(text)
     path, cls = script_path(script), load_script(script).Settings
     name = console.masked(name) or " ".join([path.stem, *secret_flags.without_secrets(own)])
@@ -111,11 +124,16 @@ def _swept(name: str, text: str, shared: list[str], sweep: str | None) -> Iterat
         return
     swept = [value.strip() for value in values.split(",")]
     labels = [runconfig.without_secrets({setting: value})[setting] for value in swept]
+    found = []
     for number, (value, label) in enumerate(zip(swept, labels, strict=True), start=1):
         if label != value and labels.count(label) > 1:  # they differ only in what is hidden
             label += f" ({number})"
         word = option(setting, {"true": True, "false": False}.get(value.lower(), value))
-        yield _arm(f"{name} {setting}={label}", path, cls, shared, [*own, word])
+        found.append(_arm(f"{name} {setting}={label}", path, cls, shared, [*own, word]))
+    if any(setting in arm.unused for arm in found):
+        yield _arm(name, path, cls, shared, own)
+    else:
+        yield from found
 
 
 def _arm(name: str, path: Path, cls: type[Settings], shared: list[str], own: list[str]) -> jobs.Arm:
@@ -127,7 +145,15 @@ def _arm(name: str, path: Path, cls: type[Settings], shared: list[str], own: lis
     if equalising := [option(x, usual[x]) for x in unequal]:
         console.say(f"For equal terms, {name} gives up its own defaults for {' '.join(equalising)}")
     flags = shared + equalising + own
-    return jobs.Arm(name, path, flags, parse_settings(cls, flags), typed)
+    unused: dict[str, UnusedFlag] = {}
+    while True:  # a flag that cannot act in this arm goes back to its default
+        settings = parse_settings(cls, flags)
+        try:
+            refuse_unused(settings, path)
+            return jobs.Arm(name, path, flags, settings, typed - set(unused), unused)
+        except UnusedFlag as error:
+            unused[error.name] = error
+            flags.append(option(error.name, getattr(cls, error.name)))
 
 
 def _settings_in(flags: list[str]) -> set[str]:

@@ -11,7 +11,6 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-import psutil
 import torch
 
 import common
@@ -19,9 +18,10 @@ from agent_opd import console, fingerprints, identity, runconfig, signals
 from agent_opd.env_loading import make_env
 from agent_opd.loading import choose_device
 from agent_opd.runfolder import RunFolder
-from agent_opd.settings import Settings
+from agent_opd.settings import Settings, UnusedFlag
 from agent_opd.tasks import chosen_tasks, evaluation_subset
 from agent_opd.worlds import InputError
+from agent_opd.worlds.alfworld.official import usable_cores
 from lab.scripts import is_shipped, upgraded
 
 _PATHS = filter(None, [str(Path(common.__file__).parent), os.environ.get("PYTHONPATH")])
@@ -36,6 +36,7 @@ class Arm:
     flags: list[str]
     settings: Settings  # what the flags come to
     typed: set[str]  # the settings that the user gave
+    unused: dict[str, UnusedFlag]  # those left out, since they cannot act in this arm
 
     @property
     def slug(self) -> str:
@@ -193,7 +194,7 @@ def launch(launched: list[Job], settings: Settings, at_once: int) -> None:
     devices = [str(choose_device(settings.device))]
     if devices == ["cuda"]:
         devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    at_once = at_once or (_cores() if devices == ["cpu"] else len(devices))
+    at_once = at_once or (usable_cores() if devices == ["cpu"] else len(devices))
     free = [devices[slot % len(devices)] for slot in range(at_once)]
     running: dict[subprocess.Popen, tuple[Job, str]] = {}
     waiting = list(launched)
@@ -223,11 +224,6 @@ def launch(launched: list[Job], settings: Settings, at_once: int) -> None:
             raise InputError(
                 f"{job} differs in {what}, which changed meanwhile. Repeat the command."
             )
-
-
-def _cores() -> int:
-    own = psutil.Process()
-    return len(own.cpu_affinity()) if hasattr(own, "cpu_affinity") else os.cpu_count() or 1
 
 
 def _start(job: Job, device: str) -> subprocess.Popen:
