@@ -1,4 +1,4 @@
-"""Evaluate any model on any environment and split, without training it."""
+"""Evaluate a model on any environment and split, without training it."""
 
 import argparse
 import inspect
@@ -35,7 +35,7 @@ PLAYING = (  # the shared settings that matter without training
 
 @dataclass(frozen=True)
 class Evaluation(Settings):
-    """Evaluate any model on any environment and split, without training it."""
+    """Evaluate a model on any environment and split, without training it."""
 
     out: str = ""  # a new folder for evaluation.json and transcripts.jsonl
     repeats: int = 1  # k, the plays of each task; above 1, it reports Avg@k and Pass@k

@@ -80,7 +80,7 @@ def test_a_killed_run_resumes_to_the_same_weights(gpu, printed):
         ("audit whole --rollouts 1 --branches 1", "audit.json"),
         ("play --model qwen --data games --max-turns 2 --max-new-tokens 3 --group-size 2 "
          "--warm-batches 0", "GraphOPD"),
-        ("teacher --env workshop --model tiny --tasks 2 --max-turns 1 --out t", "teacher.json"),
+        ("teacher --env workshop --model tiny --tasks 2 --max-turns 1 --out t", "true path: won"),
         ("warmstart --env workshop --model qwen --steps 1 --eval-tasks 1 --out start", "Train it"),
     ],
     ids=["evaluate", "report", "audit", "play", "teacher", "warmstart"],

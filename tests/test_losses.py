@@ -133,8 +133,8 @@ def test_each_task_type_brings_its_own_skill(script, chosen):
 @pytest.mark.parametrize("script", [smrc_sd, uniopsd])
 def test_turns_without_a_teacher_get_no_teacher_pass(models, script):
     policy = load_policy(small(script.Settings, model=models["qwen2"]))
-    batch, scored, forward = sample_batch(policy), [], policy.forward
+    batch, scored, forward = sample_batch(policy), [], policy.teacher.forward
     batch[-1].turns[-2].outcome = replace(batch[-1].turns[-2].outcome, admissible=())
-    policy.forward = lambda turns: scored.extend(turns) or forward(turns)
+    policy.teacher.forward = lambda turns: scored.extend(turns) or forward(turns)
     credits, _ = script.credit(batch, policy.score, policy.settings, {})
     assert 0 < len(scored) == sum(bool(c.privileged) for c in credits.values()) < len(credits)

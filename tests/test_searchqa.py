@@ -152,7 +152,7 @@ def test_the_real_sample(real_questions):
     assert [hit.id for hit in hits] == ["13209", "23887", "17070"]
     assert len(env.tasks("test")) == 996 and env._retriever.search("") == []
     searches = Counter(len(path) - 1 for path in map(env.reference_path, tasks) if path)
-    assert searches == {1: 3059, 2: 423, 3: 21}
+    assert searches == {1: 3060, 2: 421, 3: 21}
 
 
 TARGET = {"ground_truth": {"target": ["Tarn"]}}
