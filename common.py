@@ -18,7 +18,7 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -149,6 +149,7 @@ class Policy:
         rate, decay = settings.learning_rate, settings.weight_decay
         self.optimizer = torch.optim.AdamW(self.weights, rate, weight_decay=decay, fused=True)
         self.copies: WeakSet[Policy] = WeakSet()  # a run checks that a resume would lose none
+        self.played: WeakKeyDictionary[Turn, Prompt] = WeakKeyDictionary()  # for the self-check
         self.start: Policy | None = self.frozen() if settings.kl_coef else None  # for the KL term
         # The papers' teacher has the live weights (rate 1). A small one then forgets how to read.
         self.lagging: Policy | None = self.frozen(False) if settings.teacher_rate < 1 else None
@@ -163,6 +164,7 @@ class Policy:
         snapshot = copy.copy(self)
         snapshot.model = memory.frozen_copy(self.model, self.bfloat16 and may_round)
         snapshot.lagging = None
+        snapshot.played = WeakKeyDictionary()
         snapshot.weights = []  # those that train
         self.copies.add(snapshot)
         return snapshot
@@ -284,6 +286,7 @@ def add_logprobs(policy: Policy, turns: list[Turn]) -> None:
     start = policy.start.score(turns) if policy.start else old
     for turn, logprobs, start_logprobs in zip(turns, old, start, strict=True):
         turn.logprobs, turn.start_logprobs = logprobs, start_logprobs
+        policy.played[turn] = turn.prompt
 
 
 def play(

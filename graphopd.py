@@ -97,6 +97,9 @@ class Settings(SharedSettings):
             self.require_defaults(ablation, "mask_turns")
         if self.ablation not in ("none", "shuffled", "hard"):
             self.require_defaults(ablation, "structure_weight")
+        if self.ablation in ("uniform", "divergence_only", "topk_kl", "random_k"):
+            of_the_graph = ("damping", "order_weight", "backtrack_weight", "share_repeats")
+            self.require_defaults(ablation, *of_the_graph)
         of_the_term = ("teacher", "kl_estimator", "fade_updates", "structure_weight")
         if self.ablation == "gepo_style":
             self.require_defaults(ablation, *of_the_term, "distill_coef")

@@ -52,7 +52,9 @@ class Settings(SharedSettings):
     def refuse_unused_flags(self) -> None:
         super().refuse_unused_flags()
         if self.distill_coef == 0:
-            self.require_defaults("with --distill-coef 0", "fade_updates", "gate_beta")
+            self.require_defaults(
+                "with --distill-coef 0", "fade_updates", "gate_beta", "teacher_rate"
+            )
         if self.pg_coef == 0:
             of_grpo = ("invalid_penalty", "divide_by_std", "clip", "dual_clip")
             self.require_defaults("with --pg-coef 0", *of_grpo)

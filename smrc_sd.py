@@ -74,7 +74,10 @@ class Settings(SharedSettings):
     BY_FLAG = {"preset": {"laptop": STABLE, "gpu": STABLE}}
     # On the tiny model the paper's weight gives about 1% of GRPO's gradient, too little to see.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
-    LAPTOP_BY_ENV = {"workshop": {"distill_coef": 1.0}}
+    LAPTOP_BY_ENV = {
+        "workshop": {"distill_coef": 1.0},
+        "python": {"distill_coef": 0.01},  # this teacher miscopies numbers, so 0.1 does harm
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,7 +87,8 @@ class Settings(SharedSettings):
         super().refuse_unused_flags()
         if self.distill_coef == 0:
             of_the_term = ("fade_updates", "loss", "skip_special_tokens")
-            self.require_defaults("with --distill-coef 0", *of_the_term)
+            of_the_teacher = ("routing", "context", "path", "teacher_rate")
+            self.require_defaults("with --distill-coef 0", *of_the_term, *of_the_teacher)
         if self.routing == "unmatched":
             self.require_defaults("with --routing unmatched", "context")
         if self.tasks_per_update == 1:

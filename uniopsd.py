@@ -96,6 +96,8 @@ class Settings(SharedSettings):
             of_the_peer = ("success_threshold", "peer_max_actions", "hide_answer", "context")
             of_its_gaps = ("teacher_rate", "lambda0", "decay_updates", "eps_w")
             self.require_defaults(where, *of_the_peer, *of_its_gaps)
+        if self.env in ("workshop", "alfworld", "webshop"):
+            self.require_defaults("where replies have no <answer>", "hide_answer")
         if self.tasks_per_update == 1:
             self.require_defaults("with one task per update", "context")
 

@@ -17,7 +17,7 @@ import numpy as np
 from agent_opd.dice import Dice
 from agent_opd.own_files import what_it_raised
 from agent_opd.worlds import InputError
-from envs import AlfWorld, Env, Observation, Reference, Task, WebShop
+from envs import AlfWorld, Env, Observation, Reference, SearchQA, Task, WebShop
 
 _MAX_OBSERVATION = 100_000  # characters, with those of the admissible actions
 _REPLIES = ("<think></think><action>{}</action>", "<think></think>{}", "{}")
@@ -29,9 +29,14 @@ class Checked(Env):
     """`build` makes the instance of `cls`. A stored run's is not `new`, and goes on as it began."""
 
     def __init__(
-        self, cls: type[Env], build: Callable[[], Env], exact_actions: bool = True, new: bool = True
+        self,
+        cls: type[Env],
+        build: Callable[[], Env],
+        exact_actions: bool = True,
+        new: bool = True,
+        dice: Dice | None = None,
     ) -> None:
-        self._class, self._task_id, self._dice, self._new = cls, "", Dice(), new
+        self._class, self._task_id, self._dice, self._new = cls, "", dice or Dice(0), new
         self._tasks: dict[str, list[Task]] = {}
         self._env = self._guard("__init__", build)
         self.exact_actions = exact_actions
@@ -88,7 +93,7 @@ class Checked(Env):
 
     def reference_path(self, task: Task) -> list[str] | None:
         has_own_path = self._class.reference_path is not Env.reference_path
-        if not has_own_path and self._class.reference is not Env.reference:
+        if not has_own_path and self._has_own_reference:
             reference = self._own_reference(task)
             return reference.actions if reference else None
         path = self._about(task, "reference_path")
@@ -96,13 +101,20 @@ class Checked(Env):
         return list(path) if path else None
 
     def reference(self, task: Task) -> Reference | None:
-        if self._class.reference is not Env.reference:
+        if self._has_own_reference:
             return self._own_reference(task)
         found = super().reference(task)
         ends = [seen.won or seen.done for seen in found.observations] if found else []
         wins = found is None or (found.observations[-1].won and not any(ends[:-1]))
         self._require("reference_path", wins, "win with its last action", found and found.actions)
         return found
+
+    @property
+    def _has_own_reference(self) -> bool:
+        if self._class.rules_version == 1:  # which heeded only the built-in ones
+            built_in = (AlfWorld.reference, WebShop.reference, SearchQA.reference)
+            return self._class.reference in built_in
+        return self._class.reference is not Env.reference
 
     def _own_reference(self, task: Task) -> Reference | None:
         found = self._about(task, "reference")
@@ -148,6 +160,8 @@ class Checked(Env):
             finite = isinstance(number, numbers.Real) and math.isfinite(number)
             self._require(method, finite, "give a finite number as reward or score", number)
         self._admissible = tuple(seen.admissible)
+        if self._class.rules_version > 1:  # reset() and step() may change it
+            vars(self)["instruction"] = self._env.instruction
         return replace(  # plain values, since episodes are logged as JSON
             seen,
             text=seen.text.encode(errors="replace").decode(),  # half a surrogate pair becomes "?"

@@ -1,5 +1,6 @@
 """Build the environment that the settings name. A user's own is checked against the interface."""
 
+import copy
 import inspect
 import logging
 import pkgutil
@@ -10,6 +11,7 @@ from typing import Any
 
 from agent_opd import console, footprints, matchers
 from agent_opd.checked import Checked
+from agent_opd.dice import Dice
 from agent_opd.own_files import import_file, shipped_or_own
 from agent_opd.worlds import InputError
 from envs import BUILT_IN, Env
@@ -21,6 +23,7 @@ _RULES: dict[str, tuple[dict[str, Any], Any]] = {
     "scripted_player": ({}, None),
 }
 _latest: dict[tuple[Path, str], type[Env]] = {}  # own classes, as last imported
+_dice_of_file: dict[Path, Dice] = {}  # the random state that importing each of them left
 
 
 class _Say(logging.Handler):
@@ -48,11 +51,16 @@ def make_env(settings: Any, folder_name: str = "") -> Env:
         return env
     for member in _RULES:
         env_member(settings.env, member)
+    is_new = not (settings.resume or folder_name)
     # A parent's from_settings() does not know the arguments of a newer __init__().
     nearest = next(x for x in cls.__mro__ if {"__init__", "from_settings"} & set(vars(x)))
     if "from_settings" not in vars(nearest):
         build = partial(cls, **({} if settings.data == "generated" else {"data": settings.data}))
-    return Checked(cls, build, settings.exact_actions, new=not (settings.resume or folder_name))
+        if is_new:
+            where = f"on {cls.__name__}, which has its own __init__() and no from_settings()"
+            settings.require_defaults(where, "engine", *settings.FLAGS_OF_ONE_ENV)
+    dice = copy.copy(_dice_of_file[file_and_class(settings.env)[0]])
+    return Checked(cls, build, settings.exact_actions, is_new, dice)
 
 
 def env_class(name: str) -> type[Env]:
@@ -90,7 +98,10 @@ def _own_class(name: str) -> type[Env]:
 
 @cache
 def _import_once(path: Path, written: int) -> ModuleType:
-    return import_file(path)
+    # Tasks that are drawn from a global generator must be the same for every seed and command.
+    _dice_of_file[path] = Dice(0)
+    with _dice_of_file[path].in_use(threads=1):
+        return import_file(path)
 
 
 def env_member(name: str, member: str) -> Any:

@@ -39,7 +39,7 @@ from agent_opd.runfolder import RunFolder, episode_record
 from agent_opd.settings import AnySettings, Settings, parse_settings, replaced_defaults
 from agent_opd.tasks import chosen_tasks, evaluation_subset, training_tasks
 from agent_opd.tools import Tools
-from agent_opd.unused import refuse_unused
+from agent_opd.unused import refuse_foreign_loop, refuse_unused
 from agent_opd.worlds import InputError, user_path
 from common import Credits, Episode, Metrics, MicroBatch, Policy
 from envs import Env, Task
@@ -61,6 +61,8 @@ def launch(main: Callable[[AnySettings], None], settings_class: type[AnySettings
         if settings.requeue and settings.resume and folder.is_done(settings, script):
             console.say(f"{settings.out} is finished.")
         else:
+            if not settings.resume:
+                refuse_foreign_loop(main)
             reseed(settings, "launch")
             main(settings)
     parallel.stop()

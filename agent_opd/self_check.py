@@ -4,9 +4,13 @@ Neither fault would show in a loss curve. A run would only learn less, or the wr
 """
 
 from dataclasses import replace
+from typing import Any
+from unittest import mock
 
 import torch
+from torch import Tensor
 
+from agent_opd.dice import Dice
 from agent_opd.worlds import InputError
 from common import Episode, Policy, Turn, turns_of
 
@@ -15,25 +19,63 @@ from common import Episode, Policy, Turn, turns_of
 _FLOAT32_TOLERANCE = 0.01
 _BFLOAT16_TOLERANCE = 0.3
 _SCORED_TURNS = 32
+_FRESH_TURNS = 4
 _PROBE_TOKENS = 8
 
 
 def check_policy(policy: Policy, batch: list[Episode]) -> float:
     """Returns the sampling gap. The weights must not have moved since the batch was played."""
     turns = turns_of(batch)
-    gap = sampling_gap(policy, turns)
-    _require_rounding_only(gap, policy)
-    _require_gradients(policy, min(turns, key=lambda turn: len(turn.prompt.ids)))
-    return gap
+    shortest = min(turns, key=lambda turn: len(turn.prompt.ids))
+    # A rule may also train on another policy's turns, or on other prompts than were played.
+    on_policy = [turn for turn in turns if policy.played.get(turn) is turn.prompt]
+    with Dice(0).in_use(threads=1):  # so that the check changes none of the run's samples
+        fresh = _sample_afresh(policy, _spread_evenly(turns, _FRESH_TURNS))
+    gaps = [
+        _gap(policy, some) for some in (_spread_evenly(on_policy, _SCORED_TURNS), fresh) if some
+    ]
+    for gap in gaps:
+        _require_rounding_only(gap, policy)
+    _require_gradients(policy, shortest)
+    return max(gaps, default=0.0)
 
 
-def sampling_gap(policy: Policy, turns: list[Turn]) -> float:
+def _spread_evenly(turns: list[Turn], count: int) -> list[Turn]:
+    return turns[:: len(turns) // count + 1]
+
+
+def _gap(policy: Policy, turns: list[Turn]) -> float:
     """The mean distance between the log-probabilities that replies were sampled with, and those
     that the training pass gives them."""
-    some = turns[:: len(turns) // _SCORED_TURNS + 1]
-    sampled = torch.cat([turn.logprobs for turn in some])
-    scored = torch.cat(policy.score(some))
+    sampled = torch.cat([turn.logprobs for turn in turns])
+    scored = torch.cat(policy.score(turns))
     return (scored - sampled).abs().mean().item()
+
+
+def _sample_afresh(policy: Policy, turns: list[Turn]) -> list[Turn]:
+    """Short new replies, with the log-probabilities that generate() really drew from. A rollout
+    notes them before options such as top-k act, and so cannot show one that is wrong."""
+    generate = policy.model.generate
+    distributions: list[Tensor] = []  # per reply: [tokens, vocabulary]
+
+    def generate_and_note(**options: Any) -> Tensor:
+        options["max_new_tokens"] = min(options["max_new_tokens"], _PROBE_TOKENS)
+        output = generate(**options, output_scores=True, return_dict_in_generate=True)
+        distributions.extend(torch.stack(output.scores, dim=1).log_softmax(dim=-1).cpu())
+        return output.sequences
+
+    with mock.patch.object(policy.model, "generate", generate_and_note):
+        replies = policy.sample([turn.prompt for turn in turns], policy.settings.temperature)
+    if any(distribution.isneginf().any() for distribution in distributions):
+        raise InputError(
+            "sampling rules out some tokens, as top-k and top-p do, but training scores them all. "
+            "So sampled and scored log-probabilities differ. Sample without such an option."
+        )
+    fresh = []
+    for turn, reply_ids, distribution in zip(turns, replies, distributions, strict=False):
+        logprobs = distribution[range(len(reply_ids)), reply_ids]
+        fresh.append(replace(turn, reply_ids=reply_ids, logprobs=logprobs))
+    return fresh
 
 
 def _require_rounding_only(gap: float, policy: Policy) -> None:
@@ -53,8 +95,9 @@ def _require_gradients(policy: Policy, turn: Turn) -> None:
     missing = _weights_without_gradient(policy, turn)
     if missing:
         raise InputError(
-            f"no gradient reaches {missing[0]}, so it would never train ({len(missing)} weights in "
-            "all). Look for a detached tensor in the model, or a kernel without a backward pass."
+            f"no gradient reaches {missing[0]}, or none that is finite, so it would never train "
+            f"({len(missing)} weights in all). Look for a detached tensor, or a kernel without a "
+            "backward pass. If you froze it on purpose, take it out of policy.weights."
         )
 
 
@@ -63,20 +106,24 @@ def _weights_without_gradient(policy: Policy, turn: Turn) -> list[str]:
     """By a backward pass of its own, since a batch whose groups all tie rightly has no gradient."""
     decoder = policy.model.get_decoder()
     matrices = {name: weight for name, weight in decoder.named_parameters() if weight.dim() > 1}
-    trained = {name: weight for name, weight in matrices.items() if weight.requires_grad}
+    optimised = {id(weight) for weight in policy.weights}
+    trained = {name: weight for name, weight in matrices.items() if id(weight) in optimised}
 
     # The prompt's own beginning is an unlikely reply, so its gradient is far from 0.
     probe = replace(turn, reply_ids=turn.prompt.ids[:_PROBE_TOKENS])
     loss = policy.forward([probe]).logprobs.sum()
-    if not (trained and loss.requires_grad):
-        return list(trained)
-    gradients = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
+    policy.model.zero_grad()
+    if loss.requires_grad:
+        loss.backward()
+    gradients = {name: weight.grad for name, weight in trained.items()}
+    policy.model.zero_grad()
 
     # A matrix of zeros rightly gives its neighbours a gradient of 0. A new adapter's B is one.
     base_has_zeros = any(not x.any() for name, x in matrices.items() if "lora_" not in name)
     missing = []
-    for name, gradient in zip(trained, gradients, strict=True):
+    for name, gradient in gradients.items():
         may_be_zero = base_has_zeros or ("lora_" in name and "lora_B" not in name)
-        if gradient is None or not (may_be_zero or gradient.any()):
+        is_finite = gradient is not None and gradient.isfinite().all()
+        if not (is_finite and (may_be_zero or gradient.any())):
             missing.append(name)
     return missing

@@ -132,6 +132,14 @@ class Settings:
     # A script's own defaults under some value of another flag: flag -> value -> defaults.
     BY_FLAG: ClassVar[dict[str, dict[str, dict[str, Any]]]] = {}
     TRAINS: ClassVar[bool] = True
+    FLAGS_OF_ONE_ENV: ClassVar[dict[str, str]] = {
+        "goals": "webshop",
+        "split_by": "webshop",
+        "retriever": "searchqa",
+        "sandbox": "python",
+        "tool_seconds": "python",
+        "tool_megabytes": "python",
+    }
 
     def __post_init__(self) -> None:
         for field in fields(Settings):
@@ -172,7 +180,7 @@ class Settings:
             self.require_defaults(f"with --env {self.env}", "exact_actions")
 
     def require_flags_of(self, family: str) -> None:
-        for name, env in _ONLY_FOR.items():
+        for name, env in self.FLAGS_OF_ONE_ENV.items():
             if family != env and getattr(self, name) != getattr(Settings, name):
                 raise UnusedFlag(name, f"without --env {env}")
 
@@ -203,8 +211,6 @@ _POSITIVE = (
     *("learning_rate", "max_grad_norm", "minibatch_turns", "micro_batch", "rollout_batch"),
     *("tool_seconds", "env_seconds", "group_size"),
 )
-_ONLY_FOR = {"goals": "webshop", "split_by": "webshop", "retriever": "searchqa"}
-_ONLY_FOR |= dict.fromkeys(["sandbox", "tool_seconds", "tool_megabytes"], "python")
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 

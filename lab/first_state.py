@@ -4,30 +4,27 @@ The lab calls `credit` without the loop, and `credit` may rely on that state.
 """
 
 import inspect
-import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from agent_opd.experiment import Run, State
+from agent_opd.experiment import Run, State, training_tasks
+from agent_opd.runfolder import RunFolder
 from agent_opd.tools import Tools
-
-_SETS_STATE = re.compile(r"state\.setdefault\(|state\[.+\] = ")
-
-
-class _LoopReached(Exception):
-    pass
+from envs import Task
 
 
 def first_state(script: ModuleType, tools: Tools, stored: Mapping[str, Any]) -> State:
     """If `main` sets any, it is run up to its loop, with a Run that loads and writes nothing.
     As on a resume, it finds the `stored` entries already there."""
     state: State = dict(stored)
-    if not _SETS_STATE.search(inspect.getsource(script.main)):
+    before_the_loop = inspect.getsource(script.main).partition("remaining_updates")[0]
+    if before_the_loop.count("state") <= "policy, state = run.policy, run.state".count("state"):
         return state
 
     def borrow(run: Run, settings: Any, *_: Any, **__: Any) -> None:
@@ -36,12 +33,17 @@ def first_state(script: ModuleType, tools: Tools, stored: Mapping[str, Any]) -> 
         run.env = tools.env
         run.tools = tools
         run.state = state
+        run.folder = RunFolder(Path(settings.out))
 
-    stop = mock.Mock(side_effect=_LoopReached)
+    def tasks(run: Run, update: int) -> list[Task]:
+        return training_tasks(tools.env.tasks("train"), update, run.settings)
+
+    stop = mock.Mock(side_effect=StopIteration)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        mock.patch.multiple(Run, __init__=borrow, remaining_updates=stop, say_once=mock.Mock()),
-        suppress(_LoopReached),
+        mock.patch.multiple(Run, __init__=borrow, tasks=tasks, remaining_updates=stop),
+        mock.patch.object(Run, "say_once"),
+        suppress(StopIteration, AttributeError),  # the second, for what only a real Run has
     ):
         script.main(replace(tools.settings, out=scratch))
     return state

@@ -28,7 +28,8 @@ from lab.warmstart.lessons import reply_for, thought_in
 
 _VARIANTS = ("true", "corrupted", "another task's", "nonsense")
 _NONSENSE = ("cloud", "seven", "violin", "slowly", "of", "winter", "paper", "under")
-_FLAGS = (*(name for name in PLAYING if name not in ("repeats", "eval_tasks")), "tasks", "states")
+_UNUSED = ("repeats", "eval_tasks", "skill_prompt")
+_FLAGS = (*(name for name in PLAYING if name not in _UNUSED), "tasks", "states")
 Condition = tuple[str, str]  # kind and variant
 _NONE: Condition = ("none", "")
 

@@ -45,6 +45,11 @@ class Settings(SharedSettings):
         self.require("gamma", 0 < self.gamma <= 1, "above 0 and at most 1")
         self.require_within(0, math.inf, "step_weight", "episode_weight")
 
+    def refuse_unused_flags(self) -> None:
+        super().refuse_unused_flags()
+        if self.step_weight == 0:
+            self.require_defaults("with --step-weight 0", "gamma", "normalize_distance")
+
 
 def state_graph(batch: list[Episode]) -> dict[Turn, tuple[Node, Node]]:
     """Each turn's edge, from the state that it left to the one that it reached."""

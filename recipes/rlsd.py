@@ -35,6 +35,11 @@ class Settings(SharedSettings):
         self.require_within(0, 1, "lambda0", "eps_w")
         self.require("decay_updates", self.decay_updates > 0, "above 0")
 
+    def refuse_unused_flags(self) -> None:
+        super().refuse_unused_flags()
+        if self.lambda0 == 0:
+            self.require_defaults("with --lambda0 0", "decay_updates", "eps_w", "teacher_rate")
+
 
 def credit(
     batch: list[Episode], score: Score, settings: Settings, state: State

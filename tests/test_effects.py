@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shlex
+import sys
 
 import numpy as np
 import pytest
@@ -66,6 +67,10 @@ def check_flags(script, flags):
         (graphopd, "--ablation uniform", "--structure-weight 0.1"),
         (graphopd, "--ablation gepo_style", "--distill-coef 3"),
         (graphopd, "--distill-coef 0", "--fade-updates 5"),
+        (graphopd, "--ablation uniform", "--damping 0.1"),
+        (graphgpo, "--step-weight 0", "--gamma 0.5"),
+        (rlsd, "--lambda0 0", "--eps-w 0.5"),
+        (smrc_sd, "--distill-coef 0", "--routing all"),
         (sdar, "--pg-coef 0", "--clip 0.1"),
         (smrc_sd, "--routing unmatched", "--context plain"),
         (smrc_sd, "--tasks-per-update 1", "--path other_task"),
@@ -129,10 +134,22 @@ def test_a_comparison_gives_a_flag_to_the_arms_that_use_it(tmp_path, capsys):
 # The extra loss and its teacher.
 
 
-def test_an_extra_loss_that_is_never_called_is_refused(tmp_path, refusal):
-    uncalled = "def extra_loss(student, micro, credits, teacher, settings): ...\ndef main("
-    script = edited(tmp_path, "grpo.py", ("def main(", uncalled))
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "def extra_loss(*_): ...",
+        "from sdar import extra_loss",
+        "import sdar\nextra_loss = sdar.extra_loss",
+    ],
+)
+def test_an_extra_loss_that_is_never_called_is_refused(tmp_path, refusal, definition):
+    script = edited(tmp_path, "grpo.py", ("def main(", f"{definition}\ndef main("))
     assert "defines extra_loss(), but never calls it" in refusal(script=script)
+
+
+def test_a_rule_beside_an_imported_loop_is_refused(refusal, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "credit", lambda: None, raising=False)
+    assert "your credit() would never be called" in refusal(script=grpo)
 
 
 @pytest.mark.parametrize(
@@ -265,6 +282,7 @@ def test_each_process_draws_anew_for_each_share_and_leaves_the_common_generators
 # A user's environment, and a user's state.
 
 WORLDS = """
+import random
 from envs import Env, Observation, Reference, Task, WebShop
 
 class Door(Env):
@@ -274,6 +292,7 @@ class Door(Env):
         return [Task(split, "Open it.")]
 
     def reset(self, task):
+        self.instruction = f"Use {self.level} hands."
         return Observation(f"A door of level {self.level}.")
 
     def step(self, action):
@@ -284,6 +303,18 @@ class Door(Env):
 
     def hint(self):
         return f"Push {self.level} times."
+
+class Shuffled(Door):
+    def __init__(self):
+        self.numbers = random.sample(range(1000), 6)
+
+    def tasks(self, split):
+        half = self.numbers[:3] if split == "train" else self.numbers[3:]
+        return [Task(str(number), "Open it.") for number in half]
+
+class PlainShop(WebShop):
+    def __init__(self):
+        super().__init__()
 
 class Shop(WebShop):
     def reference(self, task):
@@ -316,10 +347,33 @@ def test_a_rule_reaches_an_environments_own_members(worlds):
     harder.level = 3
     assert (door.hint(), harder.hint()) == ("Push 1 times.", "Push 3 times.")
     assert harder.reset(task).text == "A door of level 3."
+    assert harder.instruction == "Use 3 hands."
+
+
+def test_tasks_that_a_global_generator_draws_are_the_same_in_every_command(worlds):
+    def held_out(seed):
+        parallel.seed(seed)
+        return make_env(small(env=f"{worlds}:Shuffled")).tasks("test")
+
+    assert held_out(1) == held_out(2)
+
+
+def test_a_flag_that_an_own_init_would_drop_is_refused(worlds):
+    make_env(small(env=f"{worlds}:PlainShop"))
+    with pytest.raises(UnusedFlag, match="--goals has no effect on PlainShop"):
+        make_env(small(env=f"{worlds}:PlainShop", goals="human"))
+
+
+@pytest.mark.parametrize("flag", ["--learning-rate", "--lora-rank"])
+def test_a_new_tiny_model_refuses_the_flags_for_a_pretrained_one(flag, tmp_path):
+    value = "0.01" if flag == "--learning-rate" else "4"
+    with pytest.raises(UnusedFlag, match=flag):
+        lab(["warmstart", flag, value, "--out", str(tmp_path / "model")])
 
 
 def test_the_lab_gives_credit_the_state_that_main_sets_up(tmp_path):
     teacher = 'run.policy, run.state\n    state.setdefault("teacher", policy.frozen())'
+    teacher += "\n    run.tasks(1), run.folder.path"
     rule = (
         "    turns = common.turns_of(batch)\n"
         '    for turn, logprobs in zip(turns, state["teacher"].score(turns)):\n'

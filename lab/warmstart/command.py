@@ -13,7 +13,7 @@ import torch
 from agent_opd import adapters, card, console, loading, memory, outputs, runconfig
 from agent_opd.console import flag
 from agent_opd.experiment import evaluation_subset, play_once, reseed
-from agent_opd.settings import Settings, make_settings
+from agent_opd.settings import Settings, UnusedFlag, make_settings
 from agent_opd.tools import frozen_policy
 from agent_opd.worlds import InputError, user_path
 from common import Policy, load_model, turns_of
@@ -24,6 +24,7 @@ from lab.warmstart.lessons import Example, Lessons
 _TINY_STEPS = 1200
 _PRETRAINED_TURNS = 4
 _FIT_TURNS = 16
+_LEARNING_RATE = 2e-4
 _PASSED_ON = ["data", "goals", "split_by", "retriever", "sandbox"]
 _PASSED_ON += ["max_new_tokens", "max_prompt_tokens"]
 
@@ -38,7 +39,7 @@ def warmstart(
     demonstrations: int | None = None,
     episodes: str = "",
     reading: bool = True,
-    learning_rate: float = 2e-4,
+    learning_rate: float = _LEARNING_RATE,
     lora_rank: int | None = None,
     eval_tasks: int = 48,
     device: str = "auto",
@@ -78,6 +79,10 @@ def warmstart(
     settings = make_settings(Settings, **chosen)
     if any(count is not None and count < 1 for count in (steps, demonstrations)):
         raise InputError("--steps and --demonstrations must be above 0.")
+    if not model and learning_rate != _LEARNING_RATE:
+        raise UnusedFlag("learning_rate", "without --model")
+    if not model and lora_rank:
+        raise UnusedFlag("lora_rank", "without --model")
     name = env.rpartition(":")[2]
     folder = user_path(out or f"runs/{'start' if model else 'tiny'}-{name}")
     outputs.require_new(folder)
