@@ -180,6 +180,13 @@ def test_episodes_are_separate_and_repeat_exactly():
         (r"\boxed{12}, no, \boxed", "", False),
         (r"\boxed{12}, no, <answer>1", "", False),
         (r"\boxed{12}, or? <python>print(", "", False),
+        (r"\boxed{12}, no, <answer> 3.", "", False),
+        (r"\boxed{12}, no, <answer>.5", "", False),
+        ("\\boxed{12}, or?\n```python\nprint(", "", False),
+        ("\\boxed{42}\nI did not need <python> here.", "<answer>42</answer>", True),
+        (r"\boxed{42}. I need no <answer> tags.", "<answer>42</answer>", True),
+        (r"\boxed{42}, with \boxed as asked", "<answer>42</answer>", True),
+        (r"\boxed{42}, in \boxed{} as asked", "<answer>42</answer>", True),
         (r"A \boxed{ with no <python> needed: \boxed{18}.", "<answer>18</answer>", True),
     ],
 )

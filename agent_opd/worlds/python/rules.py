@@ -19,8 +19,13 @@ _BLOCK = re.compile(
 )
 _THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL | re.IGNORECASE)
 _ANSWER_LINE = re.compile(r"^[*# ]*(?:final )?answer\**:(.+)", re.MULTILINE | re.IGNORECASE)
+# The start of an answer or of code, as opposed to a sentence that only names its tag.
 _OPENING = re.compile(
-    r"\\boxed|<python>|<answer>|```py|^[*# ]*(?:final )?answer\**:\s*\Z", re.M | re.I
+    r"\\boxed\s*(?:\{(?!\s*\})|\Z)"
+    r"|<answer>(?![.,`](?!\d)| [a-z]{2}.*[.!]\s*\Z)"  # but not "I need no <answer> tags."
+    r"|<python>(?:\w|\s*\n\s*\S)|```py\w*\s*\n"
+    r"|^[*# ]*(?:final )?answer\**:\s*\Z",
+    re.MULTILINE | re.IGNORECASE,
 )
 _NUMBER = re.compile(
     r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+|/0*[1-9]\d*)?|[-+]?\.\d+"
@@ -45,6 +50,8 @@ def parse_reply(
     blocks = list(_BLOCK.finditer(reply))
     if not blocks:
         spans = _boxes(reply)
+        if version >= 2:  # an empty box only names the format
+            spans = [(start, end) for start, end in spans if reply[start:end].strip()]
         if answer_line and not spans:
             spans = [line.span(1) for line in _ANSWER_LINE.finditer(reply)]
         if not spans:
