@@ -80,6 +80,71 @@ def test_a_spreadsheets_totals_are_left_out_and_named(tmp_path, caplog, corpus):
     assert "test.csv, line 7, which sums up" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        ",Total points,2",
+        ",Total correct,2",
+        ",Total (all),2",
+        ",Sum of answers,2",
+        ",Column total,2",
+        "Total,-,2",
+        "Total,40 questions,2",
+    ],
+)
+def test_a_closing_row_may_have_many_labels(tmp_path, row):
+    (tmp_path / "test.csv").write_text(f"id,question,answer\n1,Sum of primes,2\n2,Why?,1\n{row}")
+    assert set(load(tmp_path)["test"]) == {"Sum of primes", "Why?"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "Sum 41?,5",
+        "Mean?,5",
+        "sum(5),5",
+        "Sum the numbers from 1 to 10.,55",
+        "2+2,4",
+        "average human lifespan,72",
+        "Total Recall,Verhoeven",
+    ],
+)
+def test_a_last_question_is_no_total(tmp_path, row):
+    (tmp_path / "test.csv").write_text(f"type,question,answer\nsum,Why?,1\nsum,{row}")
+    assert set(load(tmp_path)["test"]) == {"Why?", row.split(",")[0]}
+
+
+def test_a_missing_question_is_no_total(tmp_path):
+    rows = [{"type": "sum", "question": "Why?", "answer": 1}, {"type": "sum", "answer": 7}]
+    write_rows(tmp_path / "test.jsonl", rows)
+    with pytest.raises(InputError, match='line 2: it has no "question"'):
+        load(tmp_path)
+
+
+def answers_with(folder, aliases):
+    write_rows(folder / "corpus.jsonl", [{"contents": "x"}])
+    write_rows(folder / "test.jsonl", [{"question": "q", "answer": "a", "aliases": aliases}])
+    return load(folder)["test"]["q"]
+
+
+@pytest.mark.parametrize(
+    "aliases", ["['b', 'c']", "['b'\n 'c']", "b | c", [["b"], "c"], ["b", None, "N/A", "c"]]
+)
+def test_aliases_are_read_in_every_clear_form(tmp_path, aliases):
+    assert answers_with(tmp_path, aliases) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("aliases", [float("nan"), [None], {}, "N/A", "-", "[nan]"])
+def test_an_empty_alias_cannot_win(tmp_path, aliases):
+    assert answers_with(tmp_path, aliases) == ["a"]
+
+
+@pytest.mark.parametrize("aliases", [{"en": ["b"]}, "b; c", "[b, c]", True])
+def test_unclear_aliases_are_refused_by_their_column(tmp_path, aliases):
+    with pytest.raises(InputError, match='line 1: its "aliases"'):
+        answers_with(tmp_path, aliases)
+
+
 def test_aliases_are_accepted_answers(tmp_path):
     write_rows(tmp_path / "corpus.jsonl", [{"contents": "x"}])
     rows = [{"question": "a", "answer": "Orland", "answer_aliases": ["ORL", "Orland", ""]}]
@@ -91,7 +156,8 @@ def test_aliases_are_accepted_answers(tmp_path):
 @pytest.mark.parametrize("env", ["python", "searchqa"])
 @pytest.mark.parametrize("released", [False, True], ids=["a new run", "a run of 0.2.0"])
 def test_a_run_resumes_with_the_tasks_that_it_began_with(tmp_path, env, released):
-    rows = [{"question": "Why?", "answer": 1, "aliases": ["one"]}, {"question": "Sum", "answer": 1}]
+    rows = [{"question": "Why?", "answer": 1, "aliases": ["one"]}]
+    rows += [{"question": "Total", "answer": 1}]
     write_rows(tmp_path / "data" / "test.jsonl", rows)
     if env == "searchqa":
         write_rows(tmp_path / "data" / "corpus.jsonl", [{"contents": "x"}])
@@ -102,7 +168,7 @@ def test_a_run_resumes_with_the_tasks_that_it_began_with(tmp_path, env, released
     resumed = Settings(**runconfig.stored_settings(Settings, stored))
     world = make_env(resumed, "data")
     tasks = {task.text: task for task in world.tasks("test")}
-    assert set(tasks) == ({"Why?", "Sum"} if released else {"Why?"})
+    assert set(tasks) == ({"Why?", "Total"} if released else {"Why?"})
     if env == "searchqa":
         assert play(world, tasks["Why?"], ["<answer>one</answer>"])[-1].won == (not released)
 

@@ -20,13 +20,14 @@ _HEADING = re.compile(r'(?i)(^|[\t;|,])[" ]*(question|problem|contents|text)[" ]
 # Most TSV quotes nothing, so a cell may just begin with a quotation.
 _QUOTED = re.compile(r'(?<![^\t\n])"[^"\t\n]+"[^"\t\n][^\t\n]*')
 
-# As in "Total", "GRAND TOTAL:", "Average score" and "Total (40 questions)".
-_TOTAL_LABEL = re.compile(
-    r"""\W* (grand\ |sub[-\ ]?|overall\ )?
-    (totals?|sums?|averages?|avg|mean|median|count|overall|summe|gesamt|合计|合計|总计)
-    \W{0,3} (\d+\ ?)? (questions|problems|answers|rows|items|score|count)? \W*""",
-    re.IGNORECASE | re.VERBOSE,
+_TOTAL = re.compile(r"\s*(grand |sub[- ]?)?total:?\s*", re.IGNORECASE)
+# The words of a closing row's label, as in "Sum of all answers" and "Total (40 questions)".
+_SUM_WORD = re.compile(
+    r"(sub)?total[es]?|sums?|averages?|avg|mean|median|count|overall|number|max|min"
+    r"|summe|gesamt(summe)?|итого|合计|合計|总计"
 )
+_FILLER = re.compile(r"of|all|the|for|grand|(answer|question|problem|score|point|mark)s?")
+_ROW_COUNT = re.compile(r"\d+ ?(questions|problems|answers|rows|items)|out of \d+")
 
 
 @dataclass(frozen=True)
@@ -103,16 +104,41 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def without_totals(rows: Iterable[Row], *question_fields: str) -> Iterator[Row]:
-    """Leave out the rows in which a spreadsheet sums up the others, and name each."""
+    """Leave out the rows in which a spreadsheet sums up the others, and name each. A bare "Total"
+    may stand anywhere. Other labels could be questions, so they count only in the closing rows."""
+    totals = []
+    closing = []
     for row in rows:
         question = str(row.get(*question_fields) or "")
-        cells = [question]
-        if re.fullmatch(r"[\d.]*", question.strip()):  # then the label may be in another column
-            cells = list(row.fields.values())
-        if any(isinstance(cell, str) and _TOTAL_LABEL.fullmatch(cell) for cell in cells):
-            log.warning(f"  left out {row.where}, which sums up other rows")
+        if _TOTAL.fullmatch(question):
+            totals.append(row)
+        elif row.separator and _looks_like_a_total(row, question):
+            closing.append(row)
         else:
+            yield from closing  # they were not the last rows after all
+            closing = []
             yield row
+    for row in totals + closing:
+        log.warning(f"  left out {row.where}, which sums up other rows")
+
+
+def _looks_like_a_total(row: Row, question: str) -> bool:
+    if re.search(r"[^\W\d]", str(row.get("answer", "answers", "golden_answers") or "")):
+        return False  # a sum is a number, and this answer has letters
+    if re.fullmatch(r"[-–—\s]*|[\d.]+( [a-z]+)?", question):
+        first_cell = next(iter(row.fields.values()))  # where the ids are
+        return _is_label(first_cell)
+    return _is_label(question)
+
+
+def _is_label(cell: str) -> bool:
+    """A word for a sum, with at most one word that we do not know, as in "Column total"."""
+    text = _ROW_COUNT.sub("", cell.lower())
+    if re.search(r"[\d?？]", text):
+        return False  # it asks something, or gives numbers to work on
+    words = [word for word in re.findall(r"\w+", text) if not _FILLER.fullmatch(word)]
+    unknown = [word for word in words if not _SUM_WORD.fullmatch(word)]
+    return len(unknown) < len(words) and len(unknown) <= 1
 
 
 def holds(path: Path, *fields: str) -> bool:

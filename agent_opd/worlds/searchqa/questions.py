@@ -1,5 +1,6 @@
 """Questions and passages, from the layouts of FlashRAG, Search-R1, SDAR and HotpotQA."""
 
+import ast
 import hashlib
 import json
 import re
@@ -22,6 +23,8 @@ _ALIASES = (
     "accepted_answers",
     "alternative_answers",
 )
+# What people and programs write in an empty cell. Case counts, since "Na" is sodium.
+_NO_ALIAS = re.compile(r"[-–—?.]*|#?N/A|n/a|N\.A\.|n\.a\.|NA|<NA>|\[?nan\]?|NaN|[Nn]one|null|NULL")
 _LIST_AS_TEXT = re.compile(r"""\[(['"].*['"]|[\d.]+([, ]+[\d.]+)+)\]""", re.DOTALL)
 
 
@@ -74,13 +77,50 @@ def _answers(row: Row, *fields: str) -> list[str]:
     return answers
 
 
+def _aliases(row: Row, field: str) -> list[str]:
+    value = row.get(field)
+    if isinstance(value, str) and not _NO_ALIAS.fullmatch(value.strip()):
+        value = _list_in_cell(row, field, value.strip())
+    aliases = []
+    for item in _flattened(value):
+        is_nan = item != item
+        if item in (None, {}) or is_nan:
+            continue
+        alias = row.as_text(item, field).strip()
+        if not _NO_ALIAS.fullmatch(alias):
+            aliases.append(alias)
+    return aliases
+
+
+def _list_in_cell(row: Row, field: str, cell: str) -> object:
+    """As JSON or pandas writes a list, or with bars between its items."""
+    if cell.startswith(("[", "{", "('")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        # numpy writes ['a' 'b'], which Python would join into one word.
+        with_commas = re.sub(r"""(['"])\s+(['"])""", r"\1, \2", cell)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return ast.literal_eval(with_commas)
+    elif ";" not in cell:  # a semicolon may part two aliases, or belong to one
+        return cell.split("|")
+    raise row.error(f'its "{field}" is ambiguous: {cell[:40]!r}. Write a list, as in ["a", "b"]')
+
+
+def _flattened(value: object) -> list[object]:
+    if not isinstance(value, list | tuple):
+        return [value]
+    items = []
+    for item in value:
+        items += _flattened(item)
+    return items
+
+
 def parse_question(row: Row, data_set: str, version: int = ENV_VERSION) -> Question:
     text = row.text(*QUESTION_FIELDS)
     answers = _answers(row, *_ANSWERS, "answers", "answer")
     if version >= 2:
         for field in _ALIASES:
-            aliases = _answers(row, field)
-            answers += [alias for alias in aliases if alias.strip() and alias not in answers]
+            answers += [alias for alias in _aliases(row, field) if alias not in answers]
     if not any(answer.strip() for answer in answers):
         raise row.error('it has no "golden_answers"')
     source = "".join(row.texts("data_source", "env_kwargs.data_source")).strip().lower()
