@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from agent_opd import refusals
 from agent_opd.chat import Chat
 from agent_opd.loading import first_line
 from agent_opd.settings import Settings
@@ -74,6 +75,7 @@ def _check_tokenizer(config: Any, ours: Any, settings: Settings) -> None:
             f"--adapter: cannot read the tokenizer in {folder}: {first_line(error)}"
         ) from error
 
+    refusals.check_frame(f"the adapter {folder}", theirs)
     our_chat = Chat(ours, getattr(config.get_text_config(), "eos_token_id", None))
     changed = {token for token, _ in theirs.get_vocab().items() - ours.get_vocab().items()}
     changed.discard(theirs.pad_token)  # trainers often add one, and no prompt holds it
@@ -90,7 +92,13 @@ def _check_tokenizer(config: Any, ours: Any, settings: Settings) -> None:
 
 def _check_layers(config: Any, settings: Settings) -> None:
     folder = user_path(settings.adapter)
-    if json.loads((folder / "adapter_config.json").read_bytes()).get("alora_invocation_tokens"):
+    options = json.loads((folder / "adapter_config.json").read_bytes())
+    if options.get("layer_replication"):
+        raise InputError(
+            f"--adapter: {folder} repeats layers of its base (layer_replication), so it is no "
+            "longer the model that --model describes. Use a plain LoRA adapter."
+        )
+    if options.get("alora_invocation_tokens"):
         raise InputError(
             f"--adapter: {folder} is an activated LoRA, which acts on only a part of each prompt. "
             "We can neither score nor merge one. Use a plain LoRA adapter."
@@ -148,6 +156,7 @@ def with_adapter(model: Any, settings: Settings) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on
+            warnings.filterwarnings("ignore", "`lora_bias=True`")  # see check_mergeable()
             folder = user_path(settings.adapter)
             options = _adapter_options(folder, model)
             model = PeftModel.from_pretrained(model, folder, is_trainable=True, **options)
@@ -189,6 +198,17 @@ def _adapter_options(folder: Path, model: Any) -> dict[str, Any]:
         return {"config": config}
     config.target_modules = re.findall(r"base_model\.model\.(\S+)\.lora_", names)
     return options | {"config": config}
+
+
+def check_mergeable(model: Any) -> None:
+    """A run ends by merging its adapter, which must not fail after all the training."""
+    for name, layer in model.named_modules():
+        adds_bias = any(getattr(layer, "lora_bias", {}).values())
+        if adds_bias and layer.get_base_layer().bias is None:
+            raise InputError(
+                f"--adapter: it adds a bias (lora_bias=True) to {name}, which has none in --model, "
+                "so the trained model could not be merged. Use an adapter without lora_bias."
+            )
 
 
 def with_adapters_merged(model: Any) -> Any:

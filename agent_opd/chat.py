@@ -1,5 +1,6 @@
 """Between text and token ids: the chat template, prompts within a limit, and where replies end."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,10 @@ from envs import Env, Observation, Task
 _TODAY = datetime(2025, 1, 1)
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _ACTION_END = re.compile("</(?:action|search|answer|python)>")
+# Such as [THINK], <reasoning>, <seed:think>, <|begin_of_thought|> and <|channel|>.
+_THOUGHT_MARK = re.compile(
+    r"[<\[◁][\w|:/]*(?:think|thought|reason|scratchpad|channel)[\w|:/]*[>\]▷]", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,12 @@ def render_history(tokenizer: Any, messages: list[dict[str, str]]) -> str:
         return render(tokenizer, messages, add_generation_prompt=False)
     except Exception:  # such a template is still of use, as our prompts are one message each
         return ""
+
+
+def frame_of(tokenizer: Any) -> str:
+    """All that the template writes around a user's message, for which "\\0" stands."""
+    written = render(tokenizer, [{"role": "user", "content": " \0 "}])
+    return written.replace(" \0 ", "\0")
 
 
 class Chat:
@@ -85,7 +96,7 @@ class Chat:
 
         written = render(tokenizer, [{"role": "user", "content": " \0 "}])
         self._trims = " \0 " not in written  # as Llama's and Gemma's templates do
-        self.frame = written.replace(" \0 ", "\0")  # all that it writes, around the user's text
+        self.frame = frame_of(tokenizer)
         self.prefill = self.frame.rpartition("\0")[2]
         # Of several end tokens, the one that a chat model writes is the one that ends a message.
         # Only listed ones count here: a base model has the template too, but never writes its end.
@@ -93,6 +104,7 @@ class Chat:
         self.end_id = next(closing, tokenizer.eos_token_id or self.end_ids[0])
         self._ids = lru_cache(maxsize=4096)(self._ids_of)  # a group's prompts often agree
         self._thought_is_closed = plain_reasoning and "</think>" in self.prefill
+        self._thought_marks = _other_thought_marks(tokenizer) if strict else set()
 
     def _with_end_of_turn(self, listed: set[int], after_reply: str) -> list[int]:
         """Many copies of Gemma list only <eos>, though its replies end with <end_of_turn>.
@@ -121,6 +133,7 @@ class Chat:
         """The turn's prompt, in at most `limit` tokens. To fit, the oldest history goes first and
         then the end of the situation; the task, the instruction and the template always stay."""
         instruction = env.instruction
+        self._check_thoughts(instruction)
         if self._thought_is_closed:  # so the model cannot be asked to open one
             instruction = instruction.replace("Reason inside <think></think>", "Reason briefly")
         for dropped in range(len(history) + 1):
@@ -140,6 +153,22 @@ class Chat:
             ids = self._message(situation, instruction)
         return Prompt(situation, instruction, ids, shortened=True)
 
+    def _check_thoughts(self, instruction: str) -> None:
+        """A draft must not be played, and we can only tell one that stands between think tags.
+        Marks that the instruction names are the environment's own, which its parse() knows."""
+        unknown = []
+        for mark in sorted(self._thought_marks):
+            opening = mark.replace("/", "")
+            if opening not in instruction:
+                unknown.append(mark)
+        if unknown:
+            raise InputError(
+                f"the model {self.tokenizer.name_or_path} sets its thoughts apart with "
+                f"{' and '.join(unknown)}, not with think tags, so a draft in a thought would be "
+                "played as its action. If it never writes these marks, or your environment's "
+                "parse() knows them, add --no-strict-model. Or use another model."
+            )
+
     def with_privileged(self, prompt: Prompt, text: str, inside: bool) -> Prompt:
         """A teacher's prompt: the student's whole, with `text` in front of the chat template or
         `inside` the message, before the instruction. No limit applies, so nothing is cut."""
@@ -157,7 +186,17 @@ class Chat:
 
     def encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # tokenizers refuse half a surrogate pair
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        # A token without a row does no harm until it is used: Gemma 3 has one, for images.
+        highest = max(ids, default=0)
+        if highest >= getattr(self.tokenizer, "model_rows", math.inf):
+            raise InputError(
+                f"the tokenizer of {self.tokenizer.name_or_path} has the token "
+                f"{self.tokenizer.decode([highest])!r}, but the model's vocabulary of "
+                f"{self.tokenizer.model_rows} rows lacks it. Use the model's own tokenizer, or "
+                "call resize_token_embeddings() and save the model again."
+            )
+        return ids
 
     def decode(self, reply_ids: list[int]) -> str:
         """Without the end token, unless that is a tag such as </answer>."""
@@ -197,6 +236,34 @@ class Chat:
             return token if is_named or is_tag else " "
 
         return self._special.sub(kept_or_blank, text)
+
+
+def _other_thought_marks(tokenizer: Any) -> set[str]:
+    """What the model may write around a thought, apart from think tags."""
+    template = tokenizer.get_chat_template()
+    question = {"role": "user", "content": "\0"}
+    thinking_off = render(tokenizer, [question])
+    has_switch = render(tokenizer, [question], enable_thinking=True) != thinking_off
+    if has_switch or "</think>" in template:
+        # Then only a prompt that asks for other marks, or leaves one open, is a danger.
+        system, _, prefill = thinking_off.partition("\0")
+        is_open = len(_THOUGHT_MARK.findall(prefill)) % 2 == 1
+        return _marks_in(system + prefill if is_open else system)
+
+    marks = _marks_in(" ".join([template, *tokenizer.get_added_vocab()]))
+    if "tool_plan" in template:  # Cohere's marks hold the plan of a tool call, and we offer no tool
+        marks = set()
+    thought = "\1"
+    reply = {"role": "assistant", "content": "\2"}
+    for field in ("thinking", "reasoning", "reasoning_content"):  # as templates call it
+        reply[field] = thought
+    if not marks and thought in render_history(tokenizer, [question, reply]):
+        return {"marks of its own"}
+    return marks
+
+
+def _marks_in(text: str) -> set[str]:
+    return set(_THOUGHT_MARK.findall(text)) - {"<think>", "</think>"}
 
 
 def _paired_tags(tokens: set[str]) -> set[str]:

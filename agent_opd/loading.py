@@ -39,6 +39,8 @@ def located(settings: Settings) -> Iterator[str]:
                 f"the model {name} needs custom code from its repository, which we never run. Use "
                 f"a family that transformers {transformers.__version__} has built in."
             ) from error
+        if "instantiate the backend tokenizer" in str(error):
+            raise refusals.no_vocabulary(name) from error
         raise InputError(
             f"cannot load the model {name}: {first_line(error)} Check the name and your "
             "connection, or give --model a folder with a tokenizer and safetensors weights."
@@ -77,12 +79,15 @@ def _avoid_hub_kernels(name: str, config: Any) -> None:
 
 
 def load_tokenizer(settings: Settings) -> Any:
-    """Refuses one whose chat template we cannot follow."""
+    """Refuses one without a vocabulary, or whose chat template we cannot follow."""
     with located(settings) as name:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer.model_rows = config.get_text_config().vocab_size  # for Chat.encode()
+    refusals.check_vocabulary(name, tokenizer)
     refusals.check_template(name, tokenizer)
     if settings.strict_model:
-        refusals.check_thoughts(name, tokenizer)
+        refusals.check_frame(name, tokenizer)
     return tokenizer
 
 

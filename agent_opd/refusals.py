@@ -1,6 +1,5 @@
 """The models that are refused before their weights load. docs/models.md lists the causes."""
 
-import re
 from typing import Any
 
 import transformers
@@ -9,8 +8,8 @@ from agent_opd import chat, passes
 from agent_opd.settings import Settings
 from agent_opd.worlds import InputError
 
-# Such as [THINK], <seed:think>, <|begin_of_thought|> and <|channel|>.
-_THOUGHT_MARK = re.compile(r"[<\[◁][\w|:/]*(?:think|thought|channel)[\w|:/]*[>\]▷]", re.IGNORECASE)
+# What a template might change in a message: blank lines, runs of spaces, markup and case.
+_PROBE = "A <b>\"x\" & 'y'</b>\n\nTwo  spaces,\ta \\ and é\r\n\n\nEnd."
 
 
 def check_architecture(name: str, config: Any) -> None:
@@ -19,6 +18,12 @@ def check_architecture(name: str, config: Any) -> None:
         raise InputError(
             f"the model {name} is an RWKV, whose layers read padding as text and, on a GPU, run "
             "code from the hub. Use another family."
+        )
+    is_decoder = getattr(config, "is_decoder", False)
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
+        raise InputError(
+            f"the model {name} is a {kind}, whose encoder also reads the text to the right of a "
+            "token. Give --model a decoder-only, causal language model."
         )
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return
@@ -43,6 +48,19 @@ def check_length(name: str, config: Any, settings: Settings) -> None:
         )
 
 
+def check_vocabulary(name: str, tokenizer: Any) -> None:
+    """Without its files, transformers makes up a tokenizer that has only special tokens."""
+    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
+        raise no_vocabulary(name)
+
+
+def no_vocabulary(name: str) -> InputError:
+    return InputError(
+        f"the model {name} has no tokenizer with a vocabulary that we can read. Add the "
+        "tokenizer.json and tokenizer_config.json of the model that it was made from."
+    )
+
+
 def check_template(name: str, tokenizer: Any) -> None:
     """Every prompt is one user message, which the template must write out as it is."""
     if not tokenizer.chat_template:
@@ -61,28 +79,12 @@ def check_template(name: str, tokenizer: Any) -> None:
         )
 
 
-def check_thoughts(name: str, tokenizer: Any) -> None:
-    """A draft must not be played, and we can only tell one that stands between think tags."""
-    template = tokenizer.get_chat_template()
-    if "</think>" in template:
-        return
-    question = {"role": "user", "content": "\0"}
-    thinking_on = chat.render(tokenizer, [question], enable_thinking=True)
-    if thinking_on != chat.render(tokenizer, [question]):
-        return  # the template has a switch, and we turn thinking off
-
-    thought = "\1"
-    reply = {"role": "assistant", "content": "\2"}
-    for field in ("thinking", "reasoning", "reasoning_content"):  # as templates call it
-        reply[field] = thought
-    writes_thoughts = thought in chat.render_history(tokenizer, [question, reply])
-    marks = set(_THOUGHT_MARK.findall(template)) - {"<think>"}
-    if "tool_plan" in template:  # Cohere's marks hold the plan of a tool call, and we offer no tool
-        marks = set()
-    if writes_thoughts or marks:
-        named = " and ".join(sorted(marks)) or "marks of its own"
+def check_frame(name: str, tokenizer: Any) -> None:
+    """We run the template once and put each message into that frame, which must give the same."""
+    ours = chat.frame_of(tokenizer).replace("\0", _PROBE)
+    if ours != chat.render(tokenizer, [{"role": "user", "content": _PROBE}]):
         raise InputError(
-            f"the model {name} sets its thoughts apart with {named}, not with think tags, so a "
-            "draft in a thought would be played as its action. Use a model that does not think "
-            "so or, if your environment's parse() knows these marks, add --no-strict-model."
+            f"the chat template of {name} changes the text of a message, such as its blank lines "
+            "or markup, and our prompts would not. Edit the template, or add --no-strict-model "
+            "to leave the text as it is."
         )

@@ -117,6 +117,11 @@ SHORT_ROPES = {
         (template(reply="<|channel|>final{{ m.content }}"), "<|channel|>"),
         (template(reply="{{ m.content.split('</thought>')[-1] }}"), "</thought>"),
         (template(reply="(({{ m.reasoning_content }})){{ m.content }}"), "thoughts apart"),
+        ("Reason in <reasoning></reasoning>." + template(), "</reasoning> and <reasoning>"),
+        (template() + "<reasoning>\n", "with <reasoning>,"),
+        (template(reply="<think></think>{{ m.content }}") + "<reasoning>", "with <reasoning>,"),
+        (template(user="{{ m.content.replace('\n\n', '\n') }}"), "changes the text"),
+        (template(user="{{ m.content | e }}"), "changes the text"),
         (template(user="{{ m.content | tojson }}"), "drops or escapes"),
         ("{{ raise_exception('Begin with a system message') }}", "Begin with a system message"),
     ],
@@ -127,18 +132,46 @@ def test_a_template_that_we_cannot_follow_is_refused(refusal, tmp_path, chat_tem
 
 
 @pytest.mark.parametrize(
-    "chat_template",
+    "chat_template, tokens",
     [
-        template(),
-        template(reply="<think>{{ m.reasoning_content }}</think>{{ m.content }}"),
-        template(reply=THINKS) + "{% if enable_thinking %}[THINK]{% endif %}",
-        template(reply="{{ raise_exception('One message only') }}"),
+        (template(user="U:{{ m.content | trim }}"), ["<think>", "</think>", "<tool_call>"]),
+        (template(reply="<think>{{ m.reasoning_content }}</think>{{ m.content }}"), ["[THINK]"]),
+        (template(reply=THINKS) + "{% if enable_thinking %}[THINK]{% endif %}", ["[THINK]"]),
+        (template() + "<thought>{% if not enable_thinking %}</thought>{% endif %}", []),
+        (template(reply="{{ raise_exception('One message only') }}"), []),
     ],
 )
-def test_a_model_that_will_not_think_in_other_marks_is_accepted(tmp_path, chat_template):
-    tokenizer = new_tokenizer([*MARKS, "[THINK]", "[/THINK]"], chat_template)
-    model = save(tmp_path, new_config(), tokenizer)
-    assert loading.open_chat(small(model=model)).frame == "U:\0"
+def test_a_model_that_will_not_think_in_other_marks_is_accepted(tmp_path, chat_template, tokens):
+    model = save(tmp_path, new_config(), new_tokenizer([*MARKS, *tokens], chat_template))
+    assert "U:" in prompt_text(loading.open_chat(small(model=model)), "Act.", "")
+
+
+@pytest.mark.parametrize("marks", [["[THINK]", "[/THINK]"], ["<reason>", "</reason>"]])
+def test_tokens_for_thoughts_are_refused_unless_the_instruction_names_them(marks):
+    chat = Chat(new_tokenizer([*MARKS, *marks]), None)
+    with pytest.raises(InputError, match="sets its thoughts apart"):
+        prompt_text(chat, "Act.", "")
+    assert marks[0] in prompt_text(chat, f"Begin with {marks[0]}.", "")
+
+
+def test_a_token_that_the_model_lacks_is_refused_only_if_it_is_used(tmp_path):
+    tokenizer = new_tokenizer([*MARKS, "<image_soft_token>"])
+    tokenizer.add_tokens(["door"])
+    chat = loading.open_chat(small(model=save(tmp_path, new_config(), tokenizer)))
+    assert "A gate" in prompt_text(chat, "Act.", "A gate<image_soft_token>")
+    with pytest.raises(InputError, match="'door', but the model's vocabulary of 259 rows"):
+        prompt_text(chat, "Act.", "A door")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama", "gemma2"])
+@pytest.mark.parametrize("with_config", [False, True])
+def test_a_missing_vocabulary_is_named(tmp_path, family, with_config):
+    new_config(family).save_pretrained(tmp_path)
+    if with_config:
+        config = {"tokenizer_class": "Qwen2Tokenizer", "chat_template": template()}
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="no tokenizer with a vocabulary"):
+        loading.load_tokenizer(small(model=str(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -146,6 +179,7 @@ def test_a_model_that_will_not_think_in_other_marks_is_accepted(tmp_path, chat_t
     [
         ({"model_type": "qwen3_vl"}, [], "vision-language"),
         ({"model_type": "mistral3"}, [], "vision-language"),
+        ({"model_type": "bert"}, [], "whose encoder"),
         ({"model_type": "rwkv"}, [], "RWKV"),
         ({"model_type": "new", "auto_map": {"AutoConfig": "own.Config"}}, [], "we never run"),
         ({"quantization_config": {"quant_method": "eetq"}}, [], "quantized with eetq"),
@@ -268,6 +302,7 @@ def save_adapter(folder, model, with_embeddings=False, **lora):
     [
         (lambda x: x.add_tokens(["<plan>"]), "such as '<plan>'"),
         (lambda x: setattr(x, "chat_template", template()), "a chat template that writes 'U:"),
+        (lambda x: setattr(x, "chat_template", template("{{ m.content | e }}")), "changes the"),
         (lambda x: x.add_special_tokens({"pad_token": "<pad>"}), ""),
         (lambda x: setattr(x, "chat_template", "{# A comment. #}" + x.chat_template), ""),
         (lambda x: setattr(x, "chat_template", None), ""),
@@ -300,8 +335,21 @@ def test_an_adapter_is_refused_for_what_its_own_files_say(refusal, tmp_path):
     assert "a vocabulary of 300 tokens" in refusal(*flags, script=grpo)
     edit_config(adapter, {"alora_invocation_tokens": [5]}, "adapter_config.json")
     assert "activated LoRA" in refusal(*flags, script=grpo)
+    edit_config(adapter, {"layer_replication": [[0, 1], [0, 1]]}, "adapter_config.json")
+    assert "repeats layers" in refusal(*flags, script=grpo)
     (tmp_path / "adapter" / "chat_template.jinja").write_text(template())
     assert "chat template" in refusal(*flags, script=grpo)
+
+
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+def test_an_adapters_bias_needs_one_in_the_base_to_merge_into(refusal, tmp_path):
+    adapters.check_mergeable(
+        get_peft_model(new_model("qwen2"), LoraConfig(target_modules=["q_proj"], lora_bias=True))
+    )
+    model = save(tmp_path / "model", new_model())
+    adapter = save_adapter(tmp_path / "adapter", new_model(), lora_bias=True)
+    flags = ["--env", "workshop", "--model", model, "--adapter", adapter]
+    assert "lora_bias=True" in refusal(*flags, script=grpo)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied layers
