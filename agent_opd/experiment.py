@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 import common
 from agent_opd import (
+    adapters,
     checks,
     console,
     fingerprints,
@@ -134,6 +135,7 @@ class Run:
         tasks = self._train_tasks + self._eval_tasks
         checks.check_prompts_fit(loading.open_chat(settings), self.env, tasks, settings)
         prints |= self._load_models(device)
+        adapters.check_mergeable(self.policy.model)
         parallel.gather(None)  # every process has read the folder before the first writes to it
         self.folder.begin(self.settings, script, prints)
 
