@@ -126,6 +126,7 @@ def stored_settings(cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
             values[field.name] = value
     if values["env"].replace("\\", "/").endswith(f"/{_GYM}"):  # ours, wherever it was installed
         values["env"] = _GYM
+    values["requeue"] = False  # or a plain --resume would leave a finished run untouched
     return values
 
 

@@ -212,3 +212,18 @@ def test_modules_are_found_however_they_are_imported(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "library")
     found = imports.own_modules([Path("rule/rule.py"), Path("world/world.py")])
     assert sorted(found) == sorted(tmp_path / name for name in imported)
+
+
+def test_a_comparison_of_the_last_release_is_finished_by_resuming_each_run(tmp_path, monkeypatch):
+    for seed in (0, 1):
+        run = tmp_path / f"seed{seed}"
+        train(grpo, run, env="workshop", seed=seed, requeue=True)
+        config = read_config(run)
+        config["inputs"] = {"common_file": "older"}
+        write({run / "config.json": json.dumps(config)})
+    shutil.rmtree(tmp_path / "seed1/model")  # as if it was killed before it saved that
+    for seed in (0, 1):
+        monkeypatch.setattr(sys, "argv", ["grpo.py", "--resume", f"--out={tmp_path}/seed{seed}"])
+        experiment.launch(grpo.main, grpo.Settings)
+    (runs,) = arms.read([("", str(tmp_path))]).values()
+    assert [run.seed for run in runs] == [0, 1]
