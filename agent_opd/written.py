@@ -1,7 +1,8 @@
 """Replace only files that we wrote, in a folder that a user may have added to or edited.
 
 A hidden list holds the digest of each file that we have written there. Any other file stays where
-it is or, if we need its name, is renamed to NAME.yours.
+it is or, if we need its name, is renamed to NAME.yours. Earlier releases kept no list, and we cannot
+tell their files from a user's, so those are kept too.
 """
 
 import json
@@ -16,8 +17,6 @@ from agent_opd import console, fingerprints, outputs
 
 _LIST = ".written.json"
 _WEIGHTS = r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
-# Earlier releases kept no list. These of their files are not ones that people edit.
-_PRESUMED_OURS = re.compile(rf"{_WEIGHTS}|training\.json|comparison\.(json|pdf|png)")
 
 Digests = dict[str, list[str]]  # by a file's path within the folder: every version that we wrote
 
@@ -35,9 +34,6 @@ def replacing(folder: Path, label: str, cure: str = outputs.ELSEWHERE) -> Iterat
         # The list is saved first, so that after a kill both old and new files are known as ours.
         ours = _read_list(folder)
         old = _files_in_the_way(folder, new, ours)
-        if not ours:
-            presumed = [name for name in old if _PRESUMED_OURS.fullmatch(Path(name).name)]
-            _add(ours, folder, presumed)
         _add(ours, stage, new)
         outputs.write_texts(folder, {_LIST: json.dumps(ours, indent=1) + "\n"}, cure)
 

@@ -128,8 +128,23 @@ def test_nothing_is_written_through_a_link(tmp_path):
     assert set(texts_in(tmp_path / "model").values()) == {"new"}
 
 
-@pytest.mark.parametrize("shards, has_list", [(2, True), (3, False)])
-def test_a_kill_while_a_model_is_replaced_loses_nothing(tmp_path, monkeypatch, shards, has_list):
+def test_without_a_list_no_file_is_taken_for_ours(tmp_path):
+    names = ["model/model-00001-of-00001.safetensors", "model/adapter_model.safetensors"]
+    names += ["model/training.json", "comparison.png"]
+    (tmp_path / "model").mkdir()
+    for name in names:
+        (tmp_path / name).write_text("mine")
+    with written.replacing(tmp_path, "all") as stage:
+        (stage / "model").mkdir()
+        for name in names:
+            if "adapter" not in name:
+                (stage / name).write_text("new")
+    for name in names:
+        assert (tmp_path / f"{name}.yours").read_text() == "mine"
+
+
+@pytest.mark.parametrize("shards", [2, 3])
+def test_a_kill_while_a_model_is_replaced_loses_nothing(tmp_path, monkeypatch, shards):
     """Each attempt gets one step further. Our stale shards go, and mixed ones never load."""
     monkeypatch.setattr(outputs, "flush", lambda file: None)  # for speed
     save(tmp_path / "expected", "new", shards)
@@ -149,8 +164,6 @@ def test_a_kill_while_a_model_is_replaced_loses_nothing(tmp_path, monkeypatch, s
         shutil.rmtree(run, ignore_errors=True)
         save(run, "old", shards=2)
         (run / "model/README.md").write_text("mine")
-        if not has_list:  # as an earlier release left it
-            (run / ".written.json").unlink()
         left.extend(range(allowed))
         allowed += 1
         with pytest.MonkeyPatch.context() as patch, suppress(IndexError):
