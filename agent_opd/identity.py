@@ -44,6 +44,7 @@ class Identity:
     settings: dict[str, Any]
     places: set[str]  # the settings that only say where something lies
     fingerprints: dict[str, str]
+    auto_dtype: bool  # whether the type was left to the machine
 
 
 def of_run(folder: Path, settings_class: type[Settings] = Settings) -> Identity:
@@ -67,7 +68,8 @@ def of_run(folder: Path, settings_class: type[Settings] = Settings) -> Identity:
             noted["start"] = config["start"]
 
     data_is_path = runconfig.is_absolute(stored["data"]) or "data_file" in noted
-    return _identity(stored, data_is_path, noted)
+    auto_dtype = config.get("auto_dtype", True)  # earlier releases do not say
+    return _identity(stored, data_is_path, noted, auto_dtype)
 
 
 def of_command(settings: Settings, script: Path, inputs: dict[str, str]) -> Identity:
@@ -76,10 +78,12 @@ def of_command(settings: Settings, script: Path, inputs: dict[str, str]) -> Iden
     values = runconfig.recorded(settings)
     values["method"] = script.resolve().stem
     noted = {"script": fingerprints.of_scripts([script]), "earlier_files": "", **inputs}
-    return _identity(values, "data" in runconfig.places(settings), noted)
+    return _identity(values, "data" in runconfig.places(settings), noted, settings.dtype == "auto")
 
 
-def _identity(values: dict[str, Any], data_is_path: bool, noted: dict[str, str]) -> Identity:
+def _identity(
+    values: dict[str, Any], data_is_path: bool, noted: dict[str, str], auto_dtype: bool
+) -> Identity:
     values = json.loads(json.dumps(runconfig.without_secrets(values)))  # a tuple becomes a list
     settings = {name: x for name, x in values.items() if name not in runconfig.INCIDENTAL}
     settings["retriever"] = bool(values["retriever"])
@@ -89,7 +93,7 @@ def _identity(values: dict[str, Any], data_is_path: bool, noted: dict[str, str])
         places.add("data")
     if values["env"] not in BUILT_IN:  # the class counts here, and its file has a fingerprint
         settings["env"] = ":" + values["env"].rpartition(":")[2]
-    return Identity(settings, places, noted)
+    return Identity(settings, places, noted, auto_dtype)
 
 
 def differences(first: Identity, second: Identity) -> list[str]:
@@ -104,7 +108,8 @@ def differences(first: Identity, second: Identity) -> list[str]:
             is_keyword = any(value in runconfig.KEYWORDS[name] for value in values)
             if not is_keyword:
                 continue
-        if name == "dtype" and "auto" in values:
+        # "auto" stands for what a run's own machine chose, which this one may not choose.
+        if name == "dtype" and "auto" in values and first.auto_dtype and second.auto_dtype:
             continue
         if values[0] != values[1]:
             names.append(name)

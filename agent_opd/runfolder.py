@@ -57,6 +57,7 @@ class RunFolder:
     """With several processes, only the first one locks and writes."""
 
     path: Path
+    auto_dtype: bool = False  # whether the command left the type to the machine
 
     @classmethod
     def choose(cls, settings: Settings, script: Path) -> "RunFolder":
@@ -66,6 +67,7 @@ class RunFolder:
         stem = f"runs/{script.stem}-{env}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         unused = (x for n in count() if not Path(x := f"{stem}-{n}" if n else stem).exists())
         folder = cls(parallel.gather(user_path(settings.out or next(unused)))[0])
+        folder.auto_dtype = settings.dtype == "auto"
         if settings.resume:
             folder._require_same_run(settings, script)
             runconfig.require_secrets(settings)
@@ -188,6 +190,7 @@ class RunFolder:
             shutil.copyfile(script, stage / "script.py")
             config = {"format": runconfig.FORMAT, "method": script.resolve().stem, **prints}
             config["inputs"] = fingerprints.of_inputs(settings, script)
+            config["auto_dtype"] = self.auto_dtype
             (stage / "config.json").write_text(_config_text(config, settings), "utf-8")
             for log in _LOGS:
                 (stage / log).touch()
@@ -206,6 +209,8 @@ class RunFolder:
         texts = {log: "".join(json.dumps(r) + "\n" for r in kept[log]) for log in _LOGS}
         config = self.config | prints
         config["data_name"] = self.data_name()
+        if settings.dtype != config["settings"]["dtype"]:
+            config["auto_dtype"] = False
         config["inputs"] = self._inputs_after_resume(settings, script)
         texts["config.json"] = _config_text(config, settings)
         outputs.write_texts(self.path, texts, _MAKE_ROOM)

@@ -12,6 +12,7 @@ from agent_opd import experiment, identity, imports
 from agent_opd.own_files import TINY_MODELS
 from agent_opd.runconfig import read_config
 from agent_opd.settings import parse_settings
+from agent_opd.worlds import InputError
 from agent_opd.worlds.searchqa.questions import Passage
 from agent_opd.worlds.searchqa.retrievers import Remote
 from lab.compare import arms, command, jobs
@@ -227,3 +228,19 @@ def test_a_comparison_of_the_last_release_is_finished_by_resuming_each_run(tmp_p
         experiment.launch(grpo.main, grpo.Settings)
     (runs,) = arms.read([("", str(tmp_path))]).values()
     assert [run.seed for run in runs] == [0, 1]
+
+
+def test_auto_stands_only_for_a_type_that_a_machine_chose(requeue):
+    config = read_config(RUN)
+    config["settings"]["dtype"] = "bfloat16"  # as on another machine
+    config["settings"]["seed"] = 1
+    other = shutil.copytree(RUN, RUN.with_name("seed1"))
+    write({other / "config.json": json.dumps(config)})
+    assert not comparison_trains(flags())
+    with pytest.raises(InputError, match="different types"):
+        arms.require_comparable({"rule": [arms.Finished(RUN), arms.Finished(other)]})
+
+    shutil.rmtree(RUN.parent)
+    requeue(*flags(dtype="bfloat16"))
+    assert not comparison_trains(flags(dtype="bfloat16"))
+    assert comparison_trains(flags())

@@ -120,6 +120,11 @@ def require_comparable(arms: Arms) -> None:
         for run in of_arm:
             if (twin := by_seed.setdefault(run.seed, run)) is not run:
                 raise InputError(f"{twin.path} and {run.path} are one run twice. Leave one out.")
+            if "dtype" in identity.differences(of_arm[0].identity, run.identity):
+                raise InputError(
+                    f"{of_arm[0].path} and {run.path} computed in different types. Move one "
+                    "away, and give --dtype the other's."
+                )
         if unpaired := next((run for run in runs if run.seed not in by_seed), None):
             raise InputError(
                 f"{name} has no run of seed {unpaired.seed}, to pair with {unpaired.path}. Add "
