@@ -16,12 +16,24 @@ from envs import BUILT_IN, Task
 
 # What transformers and peft may read in a model's folder. A model card or a note is not among them.
 _MODEL_FILES = (
-    "*.safetensors",
-    "*.json",
-    "*.jinja",
+    "model*.safetensors",
+    "*-of-*.safetensors",
+    "model.safetensors.index.json",
+    "config.json",
+    "generation_config.json",
+    "adapter_model.safetensors",
+    "adapter_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tekken.json",
     "*.model",
     "*.tiktoken",
+    "vocab.json",
     "merges.txt",
     "vocab.txt",
 )
@@ -122,9 +134,8 @@ def _model_folders(settings: Settings) -> dict[str, Path]:
 
 
 def _model_files(folder: Path) -> list[Path]:
-    files = [file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()]
-    # training.json only describes the model, and a hidden file is some other program's.
-    return sorted(x for x in files if x.name != "training.json" and not x.name.startswith("."))
+    files = {file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
+    return sorted(x for x in files if not x.name.startswith("."))  # those are another program's
 
 
 def _of_model_folder(folder: Path) -> str:
@@ -135,8 +146,10 @@ def _of_model_folder(folder: Path) -> str:
 def _of_retriever(url: str) -> str:
     """A server is known by what it finds. Its address may change, or serve another index."""
     server = Remote(url)
-    passages = [passage for query in _TEST_QUERIES for passage in server.search(query)]
-    return of_bytes(*(passage.contents.encode() for passage in passages))
+    passages = []
+    for query in _TEST_QUERIES:  # hits with equal scores may come in any order
+        passages += sorted(passage.contents for passage in server.search(query))
+    return of_bytes(*map(str.encode, passages))
 
 
 def _of_samples(files: list[Path]) -> str:

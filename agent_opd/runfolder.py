@@ -110,7 +110,7 @@ class RunFolder:
         env = make_env(settings, self.data_name())
         training = chosen_tasks(env.tasks("train"), settings)
         evaluated = evaluation_subset(self.held_out_tasks(env, settings), settings.eval_tasks)
-        self.check_unchanged("data", fingerprints.of_tasks(training + evaluated), "the tasks")
+        self.check_tasks(training, evaluated)
 
         edited = [identity.describe(name) for name in changed if name in identity.CODE]
         if edited:
@@ -162,6 +162,11 @@ class RunFolder:
             return tasks
         console.say(f"  not evaluated, as when this run began: {', '.join(sorted(added))}")
         return [task for task in tasks if task.type in known]
+
+    def check_tasks(self, training: list[Task], evaluated: list[Task]) -> None:
+        began_by_only_evaluating = self.config["data"] == fingerprints.of_tasks(evaluated)
+        if not began_by_only_evaluating:
+            self.check_unchanged("data", fingerprints.of_tasks(training + evaluated), "the tasks")
 
     def check_unchanged(self, name: str, fingerprint: str, what: str) -> None:
         if self.config.get(name) != fingerprint:

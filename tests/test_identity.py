@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import grpo
-from agent_opd import experiment, identity, imports
+from agent_opd import experiment, fingerprints, identity, imports
 from agent_opd.own_files import TINY_MODELS
 from agent_opd.runconfig import read_config
 from agent_opd.settings import parse_settings
@@ -97,6 +97,7 @@ def test_links_notes_and_a_retrievers_new_address_change_nothing(requeue):
     for name in ("model", "quiz", "rule.py"):
         Path(f"link-{name}").symlink_to(name)
     write({"model/README.md": "Mine.", "plot.py": "# edited", RUN / "script_for_plots.py": ""})
+    write({"model/eval_results.json": "{}"})
     words = flags(model="link-model", data="link-quiz", retriever="http://localhost:2/wiki")
     assert not comparison_trains(words)
     assert requeue(*words, script="link-rule.py").endswith(f"{RUN} is finished.\n")
@@ -244,3 +245,11 @@ def test_auto_stands_only_for_a_type_that_a_machine_chose(requeue):
     requeue(*flags(dtype="bfloat16"))
     assert not comparison_trains(flags(dtype="bfloat16"))
     assert comparison_trains(flags())
+
+
+def test_the_order_of_a_retrievers_hits_does_not_count(monkeypatch):
+    hits = [Passage("a", ""), Passage("b", "")]
+    monkeypatch.setattr(Remote, "_search", lambda *_, **__: hits)
+    before = fingerprints._of_retriever("http://localhost:1/wiki")
+    hits.reverse()
+    assert fingerprints._of_retriever("http://localhost:1/wiki") == before
