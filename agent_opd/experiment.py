@@ -141,7 +141,7 @@ class Run:
         settings, folder, stored = self.settings, self.folder, self.folder.config
         self.env = make_env(settings, folder.data_name())
         prints = {"data": self._load_tasks(folder.held_out_tasks(self.env, settings))}
-        folder.check_unchanged("data", prints["data"], "the tasks")
+        folder.check_tasks(self._train_tasks, self._eval_tasks)
         if settings.dtype == "auto":
             self.settings = replace(settings, dtype=stored["settings"]["dtype"])
         prints |= self._load_models(device)

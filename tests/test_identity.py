@@ -253,3 +253,12 @@ def test_the_order_of_a_retrievers_hits_does_not_count(monkeypatch):
     before = fingerprints._of_retriever("http://localhost:1/wiki")
     hits.reverse()
     assert fingerprints._of_retriever("http://localhost:1/wiki") == before
+
+
+def test_a_run_that_only_evaluated_can_go_on_to_train(requeue):
+    shutil.rmtree(RUN)
+    requeue(*flags(), "--updates=0")
+    assert "is finished" in requeue(*flags(), "--updates=0")
+    assert "Resuming after update 0" in requeue(*flags())
+    append("quiz/train.jsonl", '{"question": "q", "answer": "x"}')
+    assert "the tasks differ" in requeue(*flags(), "--updates=2")
