@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_opd import env_loading
-from agent_opd.console import flag, masked
+from agent_opd.console import STARS, flag, is_secret, masked
 from agent_opd.worlds import InputError, user_path
 from agent_opd.worlds.searchqa import retrievers
 from envs import BUILT_IN
@@ -70,20 +70,22 @@ def recorded(settings: Any) -> dict[str, Any]:
 
 
 def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return settings as they may be stored or shown. Any of them may hold a URL."""
+    """Return settings as they may be stored or shown. Any may be a secret, or hold a URL."""
     safe = {}
     for name, value in values.items():
         if name == "retriever":
             safe[name] = retrievers.without_secrets(value)
         else:
-            safe[name] = _masked_value(value)
+            safe[name] = _masked_value(name, value)
     return safe
 
 
-def _masked_value(value: Any) -> Any:
+def _masked_value(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)(map(_masked_value, value))
-    return masked(value) if isinstance(value, str) else value
+        return type(value)(_masked_value(name, each) for each in value)
+    if not isinstance(value, str):
+        return value
+    return STARS if is_secret(name, value) else masked(value)
 
 
 def portable(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,7 +122,7 @@ def stored_settings(cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     for field in fields(cls):
         default = field.default if field.default_factory is MISSING else field.default_factory()
         value = stored.get(field.name, default)
-        if value == _masked_value(default):  # the script itself still has a default's secret
+        if value == _masked_value(field.name, default):  # the script still has a default's secret
             value = default
         if value is not MISSING:
             values[field.name] = value
@@ -149,5 +151,6 @@ def require_given(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
 def require_secrets(settings: Any) -> None:
     """A resumed run must not go on with the stars that stand for a secret in its config.json."""
     for name, value in vars(settings).items():
-        if re.search(r"://\S*\*\*\*", str(value)):
+        is_masked = STARS in str(value) and is_secret(name, STARS)
+        if is_masked or re.search(r"://\S*\*\*\*", str(value)):
             raise InputError(f"a run stores no password or token. Give {flag(name)} again.")

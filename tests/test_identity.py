@@ -10,7 +10,7 @@ import pytest
 import grpo
 from agent_opd import experiment, fingerprints, identity, imports
 from agent_opd.own_files import TINY_MODELS
-from agent_opd.runconfig import read_config
+from agent_opd.runconfig import read_config, without_secrets
 from agent_opd.settings import parse_settings
 from agent_opd.worlds import InputError
 from agent_opd.worlds.searchqa.questions import Passage
@@ -262,3 +262,37 @@ def test_a_run_that_only_evaluated_can_go_on_to_train(requeue):
     assert "Resuming after update 0" in requeue(*flags())
     append("quiz/train.jsonl", '{"question": "q", "answer": "x"}')
     assert "the tasks differ" in requeue(*flags(), "--updates=2")
+
+
+def test_a_setting_that_is_a_secret_reaches_no_file_name_or_command(requeue, capsys):
+    shutil.rmtree(RUN)
+    add_setting('api_key: str = ""')
+    said = requeue(*flags(), "--api-key", "sk-hunter2")
+    assert "hunter2" not in said + str(files_in(RUN))
+    assert "Give --api-key again" in requeue(*flags(), "--updates=2")
+    assert "Resuming" in requeue(*flags(), "--updates=2", "--api-key=sk-renewed")
+
+    sweep = "--sweep=retriever=http://me:a,hunter2@localhost:1/wiki,http://localhost:1/news"
+    command.compare(["rule.py --api-key sk-hunter2", sweep, *flags(), "--commands", "--out=new"])
+    printed = capsys.readouterr()
+    assert printed.out.count('--api-key "$API_KEY"') == 6
+    assert "hunter2" not in printed.out + printed.err
+
+
+@pytest.mark.parametrize(
+    "name, value, stored",
+    [
+        ("hf_token", "hf_aB3dE5", "***"),
+        ("db_password", "letmein", "***"),
+        ("judge", "postgresql://me:SEC/RET@host/db", "postgresql://***@host/db"),
+        ("judge", "http://host?api_token_v2=abc&apiKey=d", "http://host?api_token_v2=***&apiKey=***"),
+        ("judge", "http://host?to=http://other?key=abc", "http://host?to=http://other?key=***"),
+        ("judge", "http://host:80/model@v1?rubric_key=strict&monkey=A1b2C3", None),
+        ("stop_token", "<|im_end|>", None),
+        ("token_budget", "100000", None),
+        ("key", 3, None),
+        ("api_key", "", None),
+    ],
+)
+def test_only_secrets_are_masked(name, value, stored):
+    assert without_secrets({name: value}) == {name: stored or value}

@@ -122,7 +122,7 @@ def _swept(name: str, text: str, shared: list[str], sweep: str | None) -> Iterat
     if not (values and hasattr(cls, setting)) or setting in _settings_in(own):
         yield _arm(name, path, cls, shared, own)
         return
-    swept = [value.strip() for value in values.split(",")]
+    swept = [value.strip() for value in console.split_at_commas(values)]
     labels = [runconfig.without_secrets({setting: value})[setting] for value in swept]
     found = []
     for number, (value, label) in enumerate(zip(swept, labels, strict=True), start=1):
