@@ -3,11 +3,13 @@
 import importlib
 import re
 import shlex
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from agent_opd import imports
 from agent_opd.own_files import import_file, shipped_or_own
 from agent_opd.settings import Settings
 from agent_opd.worlds import InputError, user_path
@@ -48,7 +50,15 @@ def load_script(name: str) -> ModuleType:
     if is_shipped(path):
         return importlib.import_module(".".join(path.relative_to(_PROJECT).with_suffix("").parts))
     stored = path.name.startswith("script") and path.with_name("metrics.jsonl").is_file()
-    module = import_file(path, upgraded if stored else bytes)
+    imports.forget_namesakes(path)
+    folder = str(path.parent)
+    sys.path.insert(0, folder)  # as when Python runs the script
+    try:
+        module = import_file(path, upgraded if stored else bytes)
+    finally:  # its functions may import later, but it must not hide the modules of others
+        sys.path.remove(folder)
+        if folder not in sys.path:
+            sys.path.append(folder)
     settings = getattr(module, "Settings", None)
     has_settings = isinstance(settings, type) and issubclass(settings, Settings)
     if not (has_settings and hasattr(module, "credit") and hasattr(module, "main")):

@@ -296,3 +296,28 @@ def test_a_setting_that_is_a_secret_reaches_no_file_name_or_command(requeue, cap
 )
 def test_only_secrets_are_masked(name, value, stored):
     assert without_secrets({name: value}) == {name: stored or value}
+
+
+def test_each_script_gets_its_own_helper(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])  # as `python -m lab` has it
+    rule = "from grpo import Settings, credit, main\nfrom levels import LEVEL"
+    folders = ["A", ".", "B", "A"]
+    for folder in folders:
+        write({f"{folder}/rule.py": rule, f"{folder}/levels.py": f"LEVEL = {folder!r}"})
+    assert [load_script(f"{folder}/rule.py").LEVEL for folder in folders] == folders
+
+
+@pytest.mark.parametrize(
+    "place, expected", [('str(Path(__file__).parent / "lib")', ["late.py"]), ("COMPUTED", [])]
+)
+def test_modules_are_the_same_before_and_after_a_function_adds_to_the_path(
+    place, expected, tmp_path, monkeypatch
+):
+    script = tmp_path / "rule.py"
+    write({script: f"def f():\n    sys.path.insert(0, {place})\n    import late"})
+    write({tmp_path / "lib/late.py": ""})
+    before = imports.own_modules([script])
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    assert imports.own_modules([script]) == before
+    assert [file.name for file in before] == expected
