@@ -68,7 +68,7 @@ def _nodes_of(file: Path) -> list[tuple[ast.AST, bool]]:
     """Return each node of the source, and whether it runs only after the file's import."""
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):  # Python will say so, if the file is ever imported
+    except (OSError, SyntaxError, ValueError):  # Python will say so, if the file is ever imported
         return []
     late: set[ast.AST] = set()
     for node in nodes:

@@ -214,7 +214,7 @@ class RunFolder:
         texts = {log: "".join(json.dumps(r) + "\n" for r in kept[log]) for log in _LOGS}
         config = self.config | prints
         config["data_name"] = self.data_name()
-        if settings.dtype != config["settings"]["dtype"]:
+        if settings.dtype != self.config["settings"]["dtype"]:
             config["auto_dtype"] = False
         config["inputs"] = self._inputs_after_resume(settings, script)
         texts["config.json"] = _config_text(config, settings)

@@ -1,8 +1,8 @@
 """Replace only files that we wrote, in a folder that a user may have added to or edited.
 
 A hidden list holds the digest of each file that we have written there. Any other file stays where
-it is or, if we need its name, is renamed to NAME.yours. Earlier releases kept no list, and we cannot
-tell their files from a user's, so those are kept too.
+it is or, if we need its name, is renamed to NAME.yours. Earlier releases kept no list, and we
+cannot tell their files from a user's, so those are kept too.
 """
 
 import json

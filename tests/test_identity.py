@@ -285,7 +285,11 @@ def test_a_setting_that_is_a_secret_reaches_no_file_name_or_command(requeue, cap
         ("hf_token", "hf_aB3dE5", "***"),
         ("db_password", "letmein", "***"),
         ("judge", "postgresql://me:SEC/RET@host/db", "postgresql://***@host/db"),
-        ("judge", "http://host?api_token_v2=abc&apiKey=d", "http://host?api_token_v2=***&apiKey=***"),
+        (
+            "judge",
+            "http://host?api_token_v2=abc&apiKey=d",
+            "http://host?api_token_v2=***&apiKey=***",
+        ),
         ("judge", "http://host?to=http://other?key=abc", "http://host?to=http://other?key=***"),
         ("judge", "http://host:80/model@v1?rubric_key=strict&monkey=A1b2C3", None),
         ("stop_token", "<|im_end|>", None),
