@@ -11,13 +11,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from agent_opd import console, fingerprints, loading, presets, runconfig
+from agent_opd import console, env_loading, fingerprints, imports, loading, presets, runconfig
 from agent_opd.console import Record
 from agent_opd.own_files import shipped_or_own
 from agent_opd.settings import Settings
 from agent_opd.worlds import InputError
 from agent_opd.worlds.searchqa.retrievers import without_secrets
-from envs import Task
+from envs import BUILT_IN, Task
 
 TASKS = ["data", "engine", "goals", "split_by", "max_turns", "eval_split", "eval_tasks"]
 TASKS += ["tool_seconds", "tool_megabytes"]
@@ -111,6 +111,7 @@ def texts(
         tokens=settings.max_new_tokens,
     )
     record: dict[str, Any] = {"updates": updates, "settings": played}
+    record.update(_about_own_environment(settings))
     if data_name and "data" in runconfig.places(settings):  # for knowing it again after a rename
         record["data_name"] = data_name
         record["training_task"] = fingerprints.of_tasks([Task(**episode["task"])])
@@ -153,9 +154,36 @@ def describe_adapter(folder: Path, settings: Settings, model_texts: dict[str, st
 
 
 def note_environment(model: Path, settings: Settings) -> None:
-    """For a model that was made by imitation, so that the lab plays it in that environment."""
-    record = {"updates": 0, "settings": {"env": _shareable(runconfig.recorded(settings))["env"]}}
+    """For a model that was made by imitation, so that the lab plays it there, on unseen tasks."""
+    values = _shareable(runconfig.recorded(settings))
+    names = ["env", "data", "goals", "split_by", "had_retriever"]
+    if (settings.env, settings.data) == ("workshop", "walks"):  # these only teach reading
+        names = ["env"]
+    record = {"updates": 0, "settings": {name: values[name] for name in names}}
+    record.update(_about_own_environment(settings))
     (model / _RECORD).write_text(json.dumps(record, indent=2) + "\n", "utf-8")
+
+
+def _about_own_environment(settings: Settings) -> dict[str, Any]:
+    """The built-in one that it derives from, and the script's own settings that its code names."""
+    if settings.env in BUILT_IN:
+        return {}
+    file = env_loading.file_and_class(settings.env)[0]
+    words = set()
+    for source in [file, *imports.own_modules([file])]:
+        if source.is_file():
+            words.update(re.findall(r"\w+", source.read_text("utf-8", errors="replace")))
+
+    read = {}
+    for name, value in runconfig.without_secrets(vars(settings)).items():
+        if "from_settings" in words and name in words and not hasattr(Settings, name):
+            is_withheld = re.search(r"[/\\]|\*\*\*", str(value))  # a path, address or secret
+            read[name] = console.STARS if is_withheld else value
+    about: dict[str, Any] = {"read_by_environment": read}
+    family = env_loading.family_of(settings.env)
+    if family in BUILT_IN:
+        about["family"] = family
+    return about
 
 
 def _shareable(stored: dict[str, Any]) -> dict[str, Any]:

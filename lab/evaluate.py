@@ -1,6 +1,5 @@
 """Evaluate a model on any environment and split, without training it."""
 
-import argparse
 import inspect
 import json
 import statistics
@@ -12,16 +11,15 @@ from typing import Annotated, Any, ClassVar
 import tyro
 from tqdm import trange
 
-from agent_opd import card, console, fingerprints, loading, outputs, runconfig
+from agent_opd import as_trained, console, fingerprints, loading, outputs, runconfig
 from agent_opd.checks import format_warning
 from agent_opd.env_loading import make_env
 from agent_opd.experiment import evaluation_subset, play_once, reseed
-from agent_opd.own_files import shipped_or_own
-from agent_opd.settings import AnySettings, Settings, parse_settings
+from agent_opd.settings import AnySettings, Settings
 from agent_opd.tools import frozen_policy
 from agent_opd.worlds import InputError, user_path
 from common import Episode, turns_of
-from envs import BUILT_IN, Env
+from envs import Env
 from lab.intervals import success_over_tasks
 
 PLAYING = (  # the shared settings that matter without training
@@ -61,67 +59,20 @@ def parse_for_play(
         for field in fields(full)
         if field.name not in shown
     ]
+    for name in as_trained.read_by_environment(full, argv):
+        if not hasattr(full, name):
+            hidden.append((name, Annotated[Any, tyro.conf.Suppress], None))
     about = {"__doc__": full.__doc__, "ONLY_HIDES": True}
     cls = make_dataclass(full.__name__, hidden, bases=(full,), frozen=True, namespace=about)
-    shared = set(shown) - set(inspect.get_annotations(full))  # a command's own default stays
-    trained = {} if full.TRAINS else {k: x for k, x in _as_trained(argv).items() if k in shared}
-    return parse_settings(cls, [*(console.option(*pair) for pair in trained.items()), *argv])
-
-
-def _as_trained(argv: Sequence[str]) -> dict[str, Any]:
-    """Return the settings that a model was trained with, unless the flags choose another world."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("--model", "--adapter", "--env", "--data", "--retriever"):
-        parser.add_argument(name, nargs="?")
-    given = parser.parse_known_args(argv)[0]
-    trained = _record_of(given.model, given.adapter).get("settings", {})
-    env = str(trained.get("env"))
-    data = str(trained.get("data", "generated"))
-    # A file can be spelt in many ways, so an own environment is known by its class.
-    if not trained or (given.env and given.env.rpartition(":")[2] != env.rpartition(":")[2]):
-        return {}
-    same_kind = not given.data or _is_same_kind_of_data(given.data, data)
-
-    # Code and files come from the command line, never from a folder that someone sent.
-    needed = []
-    if not given.env and env not in BUILT_IN:
-        needed.append(f"--env {env}")
-    if not given.data and data not in ("generated", "official"):
-        needed.append(f"--data {data}")
-    if same_kind and trained.get("had_retriever") and given.retriever is None:
-        needed.append('--retriever URL (or "" to search --data instead)')
-    if needed:
-        model = given.adapter or given.model
-        raise InputError(f"{model} trained with {' '.join(needed)}. Give that in full.")
-
-    names = ["env", *card.PROMPTS]
-    if same_kind:
-        names += card.TASKS
-    return {x: trained[x] for x in names if x in trained and not vars(given).get(x)}
-
-
-def _record_of(model: str | None, adapter: str | None) -> dict[str, Any]:
-    """An adapter was trained after its base model, so its record comes first."""
-    for name in filter(None, [adapter, model]):
-        record = card.record_of(shipped_or_own(name))
-        if record:
-            return record
-    return {}
-
-
-def _is_same_kind_of_data(given: str, trained: str) -> bool:
-    """Any real data may be what the model was trained on, through a link or after a rename. If
-    it lost --split-by, for one, the model would be tested on its training tasks."""
-    if given == trained:
-        return True
-    is_real = given == "official" or (given != "generated" and user_path(given).exists())
-    return is_real and trained != "generated"
+    not_shown = {field.name for field in fields(full)} - set(shown)
+    own_defaults = set(inspect.get_annotations(full))
+    return as_trained.parse(cls, argv, fixed=not_shown | own_defaults)
 
 
 def _environment(settings: Evaluation) -> Env:
     """Tasks may be named after the --data folder, and their names decide which of them
     --eval-tasks draws. So a folder that was renamed after training gets its old name."""
-    record = _record_of(settings.model, settings.adapter)
+    record = as_trained.record_of(settings.model, settings.adapter)
     folder = user_path(settings.data).resolve()
     if folder.is_dir() and record.get("data_name", folder.name) != folder.name:
         with suppress(InputError):  # other data may have no training tasks
