@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 import common
 from agent_opd import (
+    as_trained,
     checks,
     console,
     fingerprints,
@@ -56,6 +57,8 @@ def launch(main: Callable[[AnySettings], None], settings_class: type[AnySettings
     signals.end_with_launcher()
     with input_errors_exit():
         settings = parse_settings(settings_class)
+        if settings.updates == 0 and not settings.resume:  # it only evaluates
+            settings = as_trained.parse(settings_class, sys.argv[1:])
         folder = RunFolder(user_path(settings.out))
         script = Path(main.__code__.co_filename)
         if settings.requeue and settings.resume and folder.is_done(settings, script):

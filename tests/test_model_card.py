@@ -4,13 +4,15 @@ import json
 import re
 import shlex
 import shutil
+import sys
+from dataclasses import dataclass
 
 import pytest
 import transformers
 from huggingface_hub import ModelCard
 
 import grpo
-from agent_opd import card
+from agent_opd import card, experiment
 from agent_opd.chat import Prompt
 from agent_opd.own_files import TINY_MODELS
 from agent_opd.runconfig import read_config
@@ -124,6 +126,8 @@ def test_an_adapter_can_be_handed_over_with_the_prompt_that_was_scored(tmp_path)
     shared = files_in(run / "adapter") | files_in(run / "model")
     assert not [file for file, content in shared.items() if str(tmp_path).encode() in content]
     assert evaluate.parse(["--model", str(base), "--adapter", str(run / "adapter")]).max_turns == 3
+    with pytest.raises(InputError, match="give --model too"):
+        evaluate.parse(["--adapter", str(run / "adapter")])
 
     text = (run / "model/README.md").read_text()
     names = {}
@@ -148,3 +152,70 @@ def test_the_card_says_when_only_the_text_part_is_saved(models, tmp_path):
     tokenizer.save_pretrained(tmp_path / "base")
     train(grpo, tmp_path / "run", env="workshop", model=str(tmp_path / "base"), max_turns=1)
     assert "text-only class" in (tmp_path / "run/model/README.md").read_text()
+
+
+SHOPS = """from envs import WebShop
+
+class Mine(WebShop):
+    @classmethod
+    def from_settings(cls, settings, folder_name=""):
+        env = super().from_settings(settings, folder_name)
+        env.level = getattr(settings, "level", 0)
+        return env
+"""
+
+
+@dataclass(frozen=True)
+class WithLevel(grpo.Settings):
+    level: str = "easy"
+
+
+@pytest.fixture
+def described(tmp_path, monkeypatch):
+    """Write the record of a model with these settings, and return the flag that names it."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shops.py").write_text(SHOPS)
+    shutil.copytree(TINY_MODELS / "webshop", "model")
+
+    def describe(**chosen):
+        settings = small(WithLevel, split_by="goal", history=1, **chosen)
+        episode = {"turns": [{"prompt": {"situation": "", "instruction": ""}}]}
+        texts = card.texts(settings, "rule", 1, {"update": 1, "tasks": [{"won": True}]}, episode)
+        (tmp_path / "model/training.json").write_text(texts["training.json"])
+        return "--model=model"
+
+    return describe
+
+
+@pytest.mark.parametrize(
+    "trained, played", [("webshop", "shops.py:Mine"), ("shops.py:Mine", "webshop")]
+)
+def test_a_model_keeps_its_split_within_its_environments_family(described, trained, played):
+    settings = evaluate.parse([described(env=trained), "--env", played])
+    assert (settings.env, settings.split_by, settings.history) == (played, "goal", 1)
+
+
+def test_a_warm_started_model_keeps_its_split(described, tmp_path):
+    card.note_environment(tmp_path / "model", small(env="webshop", split_by="goal"))
+    assert evaluate.parse(["--model=model"]).split_by == "goal"
+
+
+def test_a_scripts_setting_reaches_the_environment_or_is_refused_by_name(described):
+    env = "--env=shops.py:Mine"
+    assert evaluate.parse([described(env="shops.py:Mine", level="hard"), env]).level == "hard"
+    with pytest.raises(InputError, match="trained with --level"):
+        evaluate.parse([described(env="shops.py:Mine", level="/my/levels"), env])
+
+
+def test_a_script_that_only_evaluates_plays_a_model_as_it_was_trained(described, monkeypatch):
+    model = described(env="shops.py:Mine", level="hard")
+
+    def chosen(*flags):
+        seen = []
+        monkeypatch.setattr(sys, "argv", ["rule.py", model, "--env=shops.py:Mine", *flags])
+        experiment.launch(lambda settings: seen.append(settings), WithLevel)
+        return seen[0].split_by, seen[0].history, seen[0].level
+
+    assert chosen("--updates=0") == ("goal", 1, "hard")
+    assert chosen("--updates=0", "--history=3", "--level=easy") == ("goal", 3, "easy")
+    assert chosen("--updates=1")[0] == "product"
