@@ -22,6 +22,7 @@ from tqdm import tqdm
 import common
 from agent_opd import (
     adapters,
+    as_trained,
     checks,
     console,
     fingerprints,
@@ -57,6 +58,8 @@ def launch(main: Callable[[AnySettings], None], settings_class: type[AnySettings
     signals.end_with_launcher()
     with input_errors_exit():
         settings = parse_settings(settings_class)
+        if settings.updates == 0 and not settings.resume:  # it only evaluates
+            settings = as_trained.parse(settings_class, sys.argv[1:])
         folder = RunFolder(user_path(settings.out))
         script = Path(main.__code__.co_filename)
         if settings.requeue and settings.resume and folder.is_done(settings, script):
@@ -143,7 +146,7 @@ class Run:
         settings, folder, stored = self.settings, self.folder, self.folder.config
         self.env = make_env(settings, folder.data_name())
         prints = {"data": self._load_tasks(folder.held_out_tasks(self.env, settings))}
-        folder.check_unchanged("data", prints["data"], "the tasks")
+        folder.check_tasks(self._train_tasks, self._eval_tasks)
         if settings.dtype == "auto":
             self.settings = replace(settings, dtype=stored["settings"]["dtype"])
         prints |= self._load_models(device)

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import grpo
-from agent_opd import experiment, identity, imports
+from agent_opd import experiment, fingerprints, identity, imports
 from agent_opd.own_files import TINY_MODELS
-from agent_opd.runconfig import read_config
+from agent_opd.runconfig import read_config, without_secrets
 from agent_opd.settings import parse_settings
+from agent_opd.worlds import InputError
 from agent_opd.worlds.searchqa.questions import Passage
 from agent_opd.worlds.searchqa.retrievers import Remote
 from lab.compare import arms, command, jobs
@@ -96,6 +97,7 @@ def test_links_notes_and_a_retrievers_new_address_change_nothing(requeue):
     for name in ("model", "quiz", "rule.py"):
         Path(f"link-{name}").symlink_to(name)
     write({"model/README.md": "Mine.", "plot.py": "# edited", RUN / "script_for_plots.py": ""})
+    write({"model/eval_results.json": "{}"})
     words = flags(model="link-model", data="link-quiz", retriever="http://localhost:2/wiki")
     assert not comparison_trains(words)
     assert requeue(*words, script="link-rule.py").endswith(f"{RUN} is finished.\n")
@@ -212,3 +214,114 @@ def test_modules_are_found_however_they_are_imported(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "library")
     found = imports.own_modules([Path("rule/rule.py"), Path("world/world.py")])
     assert sorted(found) == sorted(tmp_path / name for name in imported)
+
+
+def test_a_comparison_of_the_last_release_is_finished_by_resuming_each_run(tmp_path, monkeypatch):
+    for seed in (0, 1):
+        run = tmp_path / f"seed{seed}"
+        train(grpo, run, env="workshop", seed=seed, requeue=True)
+        config = read_config(run)
+        config["inputs"] = {"common_file": "older"}
+        write({run / "config.json": json.dumps(config)})
+    shutil.rmtree(tmp_path / "seed1/model")  # as if it was killed before it saved that
+    for seed in (0, 1):
+        monkeypatch.setattr(sys, "argv", ["grpo.py", "--resume", f"--out={tmp_path}/seed{seed}"])
+        experiment.launch(grpo.main, grpo.Settings)
+    (runs,) = arms.read([("", str(tmp_path))]).values()
+    assert [run.seed for run in runs] == [0, 1]
+
+
+def test_auto_stands_only_for_a_type_that_a_machine_chose(requeue):
+    config = read_config(RUN)
+    config["settings"]["dtype"] = "bfloat16"  # as on another machine
+    config["settings"]["seed"] = 1
+    other = shutil.copytree(RUN, RUN.with_name("seed1"))
+    write({other / "config.json": json.dumps(config)})
+    assert not comparison_trains(flags())
+    with pytest.raises(InputError, match="different types"):
+        arms.require_comparable({"rule": [arms.Finished(RUN), arms.Finished(other)]})
+
+    shutil.rmtree(RUN.parent)
+    requeue(*flags(dtype="bfloat16"))
+    assert not comparison_trains(flags(dtype="bfloat16"))
+    assert comparison_trains(flags())
+
+
+def test_the_order_of_a_retrievers_hits_does_not_count(monkeypatch):
+    hits = [Passage("a", ""), Passage("b", "")]
+    monkeypatch.setattr(Remote, "_search", lambda *_, **__: hits)
+    before = fingerprints._of_retriever("http://localhost:1/wiki")
+    hits.reverse()
+    assert fingerprints._of_retriever("http://localhost:1/wiki") == before
+
+
+def test_a_run_that_only_evaluated_can_go_on_to_train(requeue):
+    shutil.rmtree(RUN)
+    requeue(*flags(), "--updates=0")
+    assert "is finished" in requeue(*flags(), "--updates=0")
+    assert "Resuming after update 0" in requeue(*flags())
+    append("quiz/train.jsonl", '{"question": "q", "answer": "x"}')
+    assert "the tasks differ" in requeue(*flags(), "--updates=2")
+
+
+def test_a_setting_that_is_a_secret_reaches_no_file_name_or_command(requeue, capsys):
+    shutil.rmtree(RUN)
+    add_setting('api_key: str = ""')
+    said = requeue(*flags(), "--api-key", "sk-hunter2")
+    assert "hunter2" not in said + str(files_in(RUN))
+    assert "Give --api-key again" in requeue(*flags(), "--updates=2")
+    assert "Resuming" in requeue(*flags(), "--updates=2", "--api-key=sk-renewed")
+
+    sweep = "--sweep=retriever=http://me:a,hunter2@localhost:1/wiki,http://localhost:1/news"
+    command.compare(["rule.py --api-key sk-hunter2", sweep, *flags(), "--commands", "--out=new"])
+    printed = capsys.readouterr()
+    assert printed.out.count('--api-key "$API_KEY"') == 6
+    assert "hunter2" not in printed.out + printed.err
+
+
+@pytest.mark.parametrize(
+    "name, value, stored",
+    [
+        ("hf_token", "hf_aB3dE5", "***"),
+        ("db_password", "letmein", "***"),
+        ("judge", "postgresql://me:SEC/RET@host/db", "postgresql://***@host/db"),
+        (
+            "judge",
+            "http://host?api_token_v2=abc&apiKey=d",
+            "http://host?api_token_v2=***&apiKey=***",
+        ),
+        ("judge", "http://host?to=http://other?key=abc", "http://host?to=http://other?key=***"),
+        ("judge", "http://host:80/model@v1?rubric_key=strict&monkey=A1b2C3", None),
+        ("stop_token", "<|im_end|>", None),
+        ("token_budget", "100000", None),
+        ("key", 3, None),
+        ("api_key", "", None),
+    ],
+)
+def test_only_secrets_are_masked(name, value, stored):
+    assert without_secrets({name: value}) == {name: stored or value}
+
+
+def test_each_script_gets_its_own_helper(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])  # as `python -m lab` has it
+    rule = "from grpo import Settings, credit, main\nfrom levels import LEVEL"
+    folders = ["A", ".", "B", "A"]
+    for folder in folders:
+        write({f"{folder}/rule.py": rule, f"{folder}/levels.py": f"LEVEL = {folder!r}"})
+    assert [load_script(f"{folder}/rule.py").LEVEL for folder in folders] == folders
+
+
+@pytest.mark.parametrize(
+    "place, expected", [('str(Path(__file__).parent / "lib")', ["late.py"]), ("COMPUTED", [])]
+)
+def test_modules_are_the_same_before_and_after_a_function_adds_to_the_path(
+    place, expected, tmp_path, monkeypatch
+):
+    script = tmp_path / "rule.py"
+    write({script: f"def f():\n    sys.path.insert(0, {place})\n    import late"})
+    write({tmp_path / "lib/late.py": ""})
+    before = imports.own_modules([script])
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    assert imports.own_modules([script]) == before
+    assert [file.name for file in before] == expected
