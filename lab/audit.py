@@ -20,10 +20,11 @@ from agent_opd.experiment import evaluation_subset
 from agent_opd.tools import Point, Tools
 from agent_opd.worlds import InputError, user_path
 from common import Credits, Episode, Turn
+from lab.compare import secret_flags
 from lab.intervals import bootstrap
 from lab.opinions import fusion_is_off, opinions
 from lab.saved_run import NOTHING, GivenFlags, SavedRun
-from lab.scripts import BUILT_IN, Rule, load_script, shipped
+from lab.scripts import BUILT_IN, Rule, load_script, shipped, split_command
 
 Scores = dict[str, dict[Turn, float]]  # by name, how much each turn is said to matter
 # The importance of SMRC-SD and SDAR is GRPO's. Their own opinions are among these diagnostics.
@@ -68,7 +69,7 @@ def audit(
     with outputs.locked(path):
         tasks = evaluation_subset(env.tasks(settings.eval_split), rollouts)
         policy, update = saved.policy(latest=not start, device=device)
-        for name in filter(saved.is_own, scripts):
+        for name in map(_label, filter(saved.is_own, scripts)):
             rules[name] = rules[name]._replace(frozen_policies=saved.frozen_policies)
         console.say(f"Playing {rollouts} {settings.eval_split} tasks after {update} updates.")
         parallel.seed(seed)
@@ -95,10 +96,17 @@ def audit(
     console.say(f"{_describe(result)}\nThe details are in {path}")
 
 
+def _label(command: str) -> str:
+    """The command as it was typed, unless a flag holds a secret."""
+    script, flags = split_command(command)
+    safe = secret_flags.without_secrets(flags)
+    return command if safe == flags else " ".join([script, *safe])
+
+
 def _rules(saved: SavedRun, scripts: tuple[str, ...]) -> dict[str, Rule]:
     """Ours, those that were named, and ours again with the run's flags if it had any."""
     rules = {name: saved.rule(str(shipped(name))) for name in BUILT_IN}
-    rules |= {name: saved.rule(name) for name in scripts}
+    rules |= {_label(name): saved.rule(name) for name in scripts}
     is_ours = saved.label in BUILT_IN and saved.script.is_file()
     is_ours = is_ours and saved.script.read_bytes() == shipped(saved.label).read_bytes()
     if not (is_ours or any(map(saved.is_own, scripts))):

@@ -18,7 +18,7 @@ from agent_opd.chat import Prompt
 from agent_opd.console import Record
 from agent_opd.env_loading import make_env
 from agent_opd.runfolder import RunFolder
-from agent_opd.settings import Settings, make_settings
+from agent_opd.settings import Settings, UnusedFlag, make_settings
 from agent_opd.stepping import keyed
 from agent_opd.worlds import InputError, user_path
 from common import Credit, Credits, Episode, Policy, Turn, load_model
@@ -40,6 +40,10 @@ class Given:
 
 GivenFlags = Annotated[Given, tyro.conf.arg(name="")]  # as --env, not --given.env
 NOTHING = Given()
+_OF_THE_BATCH = {
+    *("model", "data", "teacher_rate", "temperature", "history", "skill_prompt"),
+    *("tasks_per_update", "group_size", "max_turns", "max_prompt_tokens", "max_new_tokens"),
+}
 
 
 class SavedRun:
@@ -83,7 +87,9 @@ class SavedRun:
         name, flags = split_command(command)
         script = load_script(name)
         default = self.settings_for(self.method if self.is_own(command) else "", script)
-        return Rule(script, tyro.cli(script.Settings, default=default, args=flags, prog=name))
+        settings = tyro.cli(script.Settings, default=default, args=flags, prog=name)
+        _refuse_unused(settings, default)
+        return Rule(script, settings)
 
     def is_own(self, command: str) -> bool:
         """Whether it names the run's copy of its script, or a user's file of that script's name."""
@@ -166,6 +172,18 @@ class SavedRun:
             yield
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{self.path / name} is damaged ({error!r}). Restore it.") from error
+
+
+def _refuse_unused(settings: Settings, default: Settings) -> None:
+    """Judge only the flags that were given: the run's own settings are as they are."""
+    given = {name for name, value in vars(settings).items() if value != getattr(default, name)}
+    for name in sorted(given & _OF_THE_BATCH):
+        raise UnusedFlag(name, "in --scripts, where every rule has the run's batch and teacher")
+    try:
+        replace(settings, teacher_rate=1.0).refuse_unused_flags()
+    except UnusedFlag as error:
+        if error.name in given:
+            raise
 
 
 def _turn_and_credit(record: Record) -> tuple[Turn, Credit]:

@@ -131,6 +131,24 @@ def test_a_comparison_gives_a_flag_to_the_arms_that_use_it(tmp_path, capsys):
         rates("graphopd.py", "--sweep", "teacher-rate=0,1")
 
 
+def test_an_audited_rule_refuses_flags_that_cannot_act_and_keeps_no_secret(tmp_path):
+    script = edited(
+        tmp_path, "grpo.py", ("    gigpo: bool", '    api_key: str = ""\n    gigpo: bool')
+    )
+    train(smrc_sd, run := tmp_path / "run", env="workshop")
+    audit = ["audit", str(run), "--rollouts", "1", "--branches", "1", "--scripts"]
+    for command in (
+        "grpo.py --gamma 0.5",
+        "sdar.py --teacher-rate 1",
+        "graphopd.py --mask-turns 2",
+    ):
+        with pytest.raises(UnusedFlag, match=command.split()[1]):
+            lab([*audit, command])
+    lab([*audit, f"{script.__file__} --api-key sk-hunter2"])
+    written = (run / "audit.json").read_text()
+    assert "--api-key" in written and "hunter2" not in written
+
+
 # The extra loss and its teacher.
 
 
