@@ -93,8 +93,8 @@ def _arms(given: list[tuple[str, str]], shared: list[str], sweep: str | None) ->
     if sweep and len(wanted) == len(given):
         setting = sweep.partition("=")[0]
         raise InputError(
-            f"--sweep {setting} needs a setting that acts in these scripts with these flags, and two "
-            "values or more."
+            f"--sweep {setting} needs a setting that acts in these scripts with these flags, "
+            "and two values or more."
         )
     for arm in wanted:
         arm.settings.require("updates", arm.settings.updates > 0, "above 0")
