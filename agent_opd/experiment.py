@@ -226,9 +226,16 @@ class Run:
         checks.check_result(batch, credits, state)
         self.lap("credit")
         if not self._is_checked:  # also after a resume, which may be on another machine
-            self._is_checked = True
-            gap = self_check.check_policy(self.policy, batch)
-            console.say(f"Self-check passed: sampling and training agree to {gap:.1g} per token.")
+            self._check_policy(batch)
+
+    def _check_policy(self, batch: list[Episode]) -> None:
+        gap = self_check.check_policy(self.policy, batch)
+        console.say(f"Self-check passed: sampling and training agree to {gap:.1g} per token.")
+        self._is_checked = True
+        # Its time is left out of the update's, from which the run's end is predicted.
+        seconds = time.perf_counter() - self._lap_started
+        self._lap_started += seconds
+        self._update_started += seconds
 
     def lap(self, name: str) -> None:
         """Add the seconds since the last lap to time/<name>."""
