@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from agent_opd import parallel
 from agent_opd.dice import Dice
 from agent_opd.worlds import InputError
 from common import Episode, Policy, Turn, turns_of
@@ -31,6 +32,7 @@ def check_policy(policy: Policy, batch: list[Episode]) -> float:
     on_policy = [turn for turn in turns if policy.played.get(turn) is turn.prompt]
     with Dice(0).in_use(threads=1):  # so that the check changes none of the run's samples
         fresh = _sample_afresh(policy, _spread_evenly(turns, _FRESH_TURNS))
+    fresh = parallel.gather(fresh)[0]  # all processes must score the same turns
     gaps = [
         _gap(policy, some) for some in (_spread_evenly(on_policy, _SCORED_TURNS), fresh) if some
     ]
