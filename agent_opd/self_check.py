@@ -31,7 +31,8 @@ def check_policy(policy: Policy, batch: list[Episode]) -> float:
     # A rule may also train on another policy's turns, or on other prompts than were played.
     on_policy = [turn for turn in turns if policy.played.get(turn) is turn.prompt]
     with Dice(0).in_use(threads=1):  # so that the check changes none of the run's samples
-        fresh = _sample_afresh(policy, _spread_evenly(turns, _FRESH_TURNS))
+        count = min(_FRESH_TURNS, policy.rollout_batch)
+        fresh = _sample_afresh(policy, _spread_evenly(turns, count))
     fresh = parallel.gather(fresh)[0]  # all processes must score the same turns
     gaps = [
         _gap(policy, some) for some in (_spread_evenly(on_policy, _SCORED_TURNS), fresh) if some

@@ -104,7 +104,7 @@ def test_evaluate_repeats_a_runs_own_last_evaluation(tmp_path):
         ("compare grpo sdar~--updates~0 --out new", "--updates must be above 0"),
         ("compare grpo sdar --seeds 0 --out new", "--seeds must be"),
         ("compare --env webshop grpo --out new", "name the scripts first"),
-        ("compare grpo --sweep colour=1,2 --out new", "needs a setting of these scripts"),
+        ("compare grpo --sweep colour=1,2 --out new", "needs a setting that acts in these scripts"),
         ("compare grpo --sweep seed=1,2 --out new", "sets each run's --seed"),
         ("compare full --out new", "there is no full/config.json"),
         ("compare full --updates 2 --out new", "folders are only read"),

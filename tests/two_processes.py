@@ -16,8 +16,10 @@ sample, step, steps, played = common.Policy.sample, common.Policy.step, {}, []
 real_clip = torch.nn.utils.clip_grad_norm_
 
 
-def scripted(policy, prompts, _temperature):
+def scripted(policy, prompts, temperature):
     """A function of the prompt and the episode alone, so that sharing out changes no episode."""
+    if not common.now_playing:  # the self-check asks outside any episode
+        return sample(policy, prompts, temperature)
     replies = []
     for prompt, episode in zip(prompts, common.now_playing, strict=True):
         rng = random.Random(f"{episode.number} {len(episode.turns)}")
