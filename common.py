@@ -103,7 +103,8 @@ Score = Callable[..., list[Tensor]]  # Policy.score, as `credit` gets it
 def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     """A chat model such as Qwen, and its tokenizer. Under LoRA, only the adapters will train."""
     narrow_base = adapters.lora_rank(settings) and loading.uses_bfloat16(settings, device)
-    config = loading.load_config(settings)  # these three refuse what would not work
+    # The next three calls refuse a model or an adapter that cannot work, before any weights load.
+    config = loading.load_config(settings)
     tokenizer = loading.load_tokenizer(settings)
     adapters.check_fit(config, tokenizer, settings)
     with loading.located(settings) as name:  # a folder, or a name on the Hugging Face hub
@@ -149,7 +150,8 @@ class Policy:
         rate, decay = settings.learning_rate, settings.weight_decay
         self.optimizer = torch.optim.AdamW(self.weights, rate, weight_decay=decay, fused=True)
         self.copies: WeakSet[Policy] = WeakSet()  # a run checks that a resume would lose none
-        self.played: WeakKeyDictionary[Turn, Prompt] = WeakKeyDictionary()  # for the self-check
+        # The turns that this policy played, with their prompts. Only the self-check reads them.
+        self.played: WeakKeyDictionary[Turn, Prompt] = WeakKeyDictionary()
         self.start: Policy | None = self.frozen() if settings.kl_coef else None  # for the KL term
         # The papers' teacher has the live weights (rate 1). A small one then forgets how to read.
         self.lagging: Policy | None = self.frozen(False) if settings.teacher_rate < 1 else None
@@ -165,7 +167,7 @@ class Policy:
         snapshot.model = memory.frozen_copy(self.model, self.bfloat16 and may_round)
         snapshot.lagging = None
         snapshot.played = WeakKeyDictionary()
-        snapshot.weights = []  # those that train
+        snapshot.weights = []  # none of its weights train, so step() refuses it
         self.copies.add(snapshot)
         return snapshot
 

@@ -11,10 +11,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from agent_opd import console, env_loading, fingerprints, imports, loading, presets, runconfig
+from agent_opd import console, env_loading, fingerprints, imports, loading, runconfig
 from agent_opd.console import Record
 from agent_opd.own_files import shipped_or_own
-from agent_opd.settings import Settings
+from agent_opd.settings import Settings, preset_defaults
 from agent_opd.worlds import InputError
 from agent_opd.worlds.searchqa.retrievers import without_secrets
 from envs import BUILT_IN, Task
@@ -198,8 +198,8 @@ def _shareable(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _command(settings: Settings, method: str, values: dict[str, Any]) -> str:
-    layers = presets.layers(cls := type(settings), Settings, settings.preset, vars(settings))
-    usual = presets.merged([{field.name: field.default for field in fields(cls)}, *layers])
+    usual = {field.name: field.default for field in fields(settings)}
+    usual.update(preset_defaults(settings))
     named = ("preset", "env", "model")  # even as defaults, since they choose the others
     flags = (console.option(k, x) for k, x in values.items() if k in named or x != usual.get(k, x))
     is_recipe = shipped_or_own(f"recipes/{method}.py").is_file()

@@ -22,6 +22,7 @@ from envs import AlfWorld, Env, Observation, Reference, SearchQA, Task, WebShop
 _MAX_OBSERVATION = 100_000  # characters, with those of the admissible actions
 _REPLIES = ("<think></think><action>{}</action>", "<think></think>{}", "{}")
 _SEARCHED = 20  # tasks, for one with a reference path
+# The wrapper's own attributes. Any other that is set on it belongs to the user's environment.
 _OWN_ATTRIBUTES = {"_class", "_task_id", "_dice", "_new", "_tasks", "_env", "_admissible"}
 
 
@@ -36,7 +37,10 @@ class Checked(Env):
         new: bool = True,
         dice: Dice | None = None,
     ) -> None:
-        self._class, self._task_id, self._dice, self._new = cls, "", dice or Dice(0), new
+        self._class = cls
+        self._task_id = ""
+        self._dice = dice or Dice(0)
+        self._new = new
         self._tasks: dict[str, list[Task]] = {}
         self._env = self._guard("__init__", build)
         self.exact_actions = exact_actions
@@ -59,6 +63,7 @@ class Checked(Env):
         """What a rule sets, such as a level of difficulty, must reach the user's instance."""
         if name not in _OWN_ATTRIBUTES:
             setattr(self._env, name, value)
+        # __getattr__() is never asked for a name that Env has, so we keep a copy of those.
         if name in _OWN_ATTRIBUTES or hasattr(Env, name):
             vars(self)[name] = value
 
@@ -111,7 +116,7 @@ class Checked(Env):
 
     @property
     def _has_own_reference(self) -> bool:
-        if self._class.rules_version == 1:  # which heeded only the built-in ones
+        if self._class.rules_version == 1:  # a run of that version ignored a user's reference()
             built_in = (AlfWorld.reference, WebShop.reference, SearchQA.reference)
             return self._class.reference in built_in
         return self._class.reference is not Env.reference
@@ -160,7 +165,7 @@ class Checked(Env):
             finite = isinstance(number, numbers.Real) and math.isfinite(number)
             self._require(method, finite, "give a finite number as reward or score", number)
         self._admissible = tuple(seen.admissible)
-        if self._class.rules_version > 1:  # reset() and step() may change it
+        if self._class.rules_version > 1:  # reset() and step() may change the instruction
             vars(self)["instruction"] = self._env.instruction
         return replace(  # plain values, since episodes are logged as JSON
             seen,

@@ -379,8 +379,9 @@ def reseed(settings: Settings, purpose: str) -> None:
 def rounding_noise(policy: Policy, batch: list[Episode]) -> float:
     """The largest mean gap that rounding alone gives a turn, found by scoring some again in other
     company. The weights must not have moved since the rollout. It is 0 in float32."""
-    turns = common.turns_of(batch)
-    some = turns[:: len(turns) // 32 + 1] if policy.bfloat16 else []
+    if not policy.bfloat16:
+        return 0.0
+    some = self_check.spread_evenly(common.turns_of(batch), self_check.SCORED_TURNS)
     gaps = (new - turn.logprobs for turn, new in zip(some, policy.score(some), strict=True))
     return max((gap.abs().mean().item() for gap in gaps), default=0.0)
 

@@ -20,6 +20,7 @@ _AMPLE_MEMORY = 12 << 30  # bytes, from which a laptop need not recompute layers
 _EVERY_RUN = {
     "plain_reasoning": True,
     "strict_model": True,
+    "env_version": ENV_VERSION,
     "engine": "builtin",
     "eval_split": "test",
 }
@@ -68,7 +69,6 @@ def layers(cls: Any, shared: type, preset: str, flags: Layer) -> list[Layer]:
     family, of_env = env_loading.family_of(env), _env_defaults(env, shared)
     by_preset = [
         _EVERY_RUN,
-        {"env_version": ENV_VERSION},
         of_env["paper"],
         cls.BY_ENV.get(family, {}),
         _PRESETS[preset],
@@ -98,8 +98,9 @@ def layers(cls: Any, shared: type, preset: str, flags: Layer) -> list[Layer]:
         (pretrained and generated and family == "searchqa", {"micro_batch": 12}),  # short prompts
     ]
     found = [*by_preset, *(layer for holds, layer in conditional if holds), *outright]
+    given = flags | {"preset": preset}
     for name, by_value in cls.BY_FLAG.items():
-        value = preset if name == "preset" else flags.get(name, getattr(cls, name))
+        value = given.get(name, getattr(cls, name))
         found.append(by_value.get(value, {}))
     found.append(cls.LAPTOP if tiny and laptop else {})
     found.append(cls.LAPTOP_BY_ENV.get(family, {}) if as_shipped else {})

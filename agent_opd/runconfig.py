@@ -71,13 +71,14 @@ def recorded(settings: Any) -> dict[str, Any]:
 
 def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return settings as they may be stored or shown. Any may be a secret, or hold a URL."""
-    safe = {}
-    for name, value in values.items():
-        if name == "retriever":
-            safe[name] = retrievers.without_secrets(value)
-        else:
-            safe[name] = _masked_value(name, value)
-    return safe
+    return {name: safe_value(name, value) for name, value in values.items()}
+
+
+def safe_value(name: str, value: Any) -> Any:
+    """Return one setting's value without its secrets."""
+    if name == "retriever":
+        return retrievers.without_secrets(value)
+    return _masked_value(name, value)
 
 
 def _masked_value(name: str, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """What every run checks on its first update, with its own model, flags and device.
 
-Neither fault would show in a loss curve. A run would only learn less, or the wrong thing.
+Sampling and training must give a reply the same log-probabilities, and every trained weight must
+get a gradient. A fault in either would not show in a loss curve: the run would only learn less.
 """
 
 from dataclasses import replace
@@ -19,32 +20,40 @@ from common import Episode, Policy, Turn, turns_of
 # gaps that we measured.
 _FLOAT32_TOLERANCE = 0.01
 _BFLOAT16_TOLERANCE = 0.3
-_SCORED_TURNS = 32
+SCORED_TURNS = 32
 _FRESH_TURNS = 4
 _PROBE_TOKENS = 8
 
 
 def check_policy(policy: Policy, batch: list[Episode]) -> float:
-    """Returns the sampling gap. The weights must not have moved since the batch was played."""
+    """Return the gap between sampled and scored log-probabilities, or raise if a check fails.
+    The weights must not have moved since the batch was played."""
     turns = turns_of(batch)
-    shortest = min(turns, key=lambda turn: len(turn.prompt.ids))
     # A rule may also train on another policy's turns, or on other prompts than were played.
     on_policy = [turn for turn in turns if policy.played.get(turn) is turn.prompt]
+    played = spread_evenly(on_policy, SCORED_TURNS)
+
+    count = min(_FRESH_TURNS, policy.rollout_batch)
     with Dice(0).in_use(threads=1):  # so that the check changes none of the run's samples
-        count = min(_FRESH_TURNS, policy.rollout_batch)
-        fresh = _sample_afresh(policy, _spread_evenly(turns, count))
+        fresh = _sample_afresh(policy, spread_evenly(turns, count))
     fresh = parallel.gather(fresh)[0]  # all processes must score the same turns
-    gaps = [
-        _gap(policy, some) for some in (_spread_evenly(on_policy, _SCORED_TURNS), fresh) if some
-    ]
-    for gap in gaps:
-        _require_rounding_only(gap, policy)
+
+    largest_gap = 0.0
+    for some_turns in (played, fresh):
+        if some_turns:
+            gap = _gap(policy, some_turns)
+            _require_rounding_only(gap, policy)
+            largest_gap = max(largest_gap, gap)
+
+    shortest = min(turns, key=lambda turn: len(turn.prompt.ids))
     _require_gradients(policy, shortest)
-    return max(gaps, default=0.0)
+    return largest_gap
 
 
-def _spread_evenly(turns: list[Turn], count: int) -> list[Turn]:
-    return turns[:: len(turns) // count + 1]
+def spread_evenly(turns: list[Turn], count: int) -> list[Turn]:
+    """Pick at most `count` turns, at equal distances."""
+    stride = len(turns) // count + 1
+    return turns[::stride]
 
 
 def _gap(policy: Policy, turns: list[Turn]) -> float:
@@ -64,7 +73,8 @@ def _sample_afresh(policy: Policy, turns: list[Turn]) -> list[Turn]:
     def generate_and_note(**options: Any) -> Tensor:
         options["max_new_tokens"] = min(options["max_new_tokens"], _PROBE_TOKENS)
         output = generate(**options, output_scores=True, return_dict_in_generate=True)
-        distributions.extend(torch.stack(output.scores, dim=1).log_softmax(dim=-1).cpu())
+        logits = torch.stack(output.scores, dim=1)  # [replies, tokens, vocabulary]
+        distributions.extend(logits.log_softmax(dim=-1).cpu())
         return output.sequences
 
     with mock.patch.object(policy.model, "generate", generate_and_note):
@@ -74,7 +84,7 @@ def _sample_afresh(policy: Policy, turns: list[Turn]) -> list[Turn]:
             "sampling rules out some tokens, as top-k and top-p do, but training scores them all. "
             "So sampled and scored log-probabilities differ. Sample without such an option."
         )
-    fresh = []
+    fresh = []  # it stays empty if a script has replaced sample() by one without generate()
     for turn, reply_ids, distribution in zip(turns, replies, distributions, strict=False):
         logprobs = distribution[range(len(reply_ids)), reply_ids]
         fresh.append(replace(turn, reply_ids=reply_ids, logprobs=logprobs))
@@ -106,7 +116,8 @@ def _require_gradients(policy: Policy, turn: Turn) -> None:
 
 @torch.enable_grad()
 def _weights_without_gradient(policy: Policy, turn: Turn) -> list[str]:
-    """By a backward pass of its own, since a batch whose groups all tie rightly has no gradient."""
+    """Run a backward pass to find them. The update's own would not do: if all of its groups tie,
+    it rightly has no gradient."""
     decoder = policy.model.get_decoder()
     matrices = {name: weight for name, weight in decoder.named_parameters() if weight.dim() > 1}
     optimised = {id(weight) for weight in policy.weights}

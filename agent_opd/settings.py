@@ -195,7 +195,7 @@ class Settings:
             value = getattr(self, name)
             if value == getattr(type(self), name):
                 continue
-            defaults = presets.merged(presets.layers(type(self), Settings, self.preset, vars(self)))
+            defaults = preset_defaults(self)
             if name not in defaults or value != defaults[name]:
                 raise UnusedFlag(name, where)
 
@@ -254,17 +254,24 @@ def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) ->
         "gpu" if on_gpu and not ("model" in found and presets.is_tiny(found["model"])) else "laptop"
     )
     defaults = make_settings(cls, **{"preset": usual} | found)
+    # tyro's error for a mistyped flag quotes its value. So we first parse with secrets masked.
     without_secrets = [masked(word) for word in argv]
-    if without_secrets != argv:  # tyro quotes a mistyped flag's value, so let it fail on this first
+    if without_secrets != argv:
         tyro.cli(cls, default=defaults, args=without_secrets)
     return tyro.cli(cls, default=defaults, args=argv)
+
+
+def preset_defaults(settings: Settings) -> dict[str, Any]:
+    """Return the defaults that the presets give these settings, in place of their fields' own."""
+    layers = presets.layers(type(settings), Settings, settings.preset, vars(settings))
+    return presets.merged(layers)
 
 
 def replaced_defaults(settings: Settings) -> str:
     """A note on the defaults that a script's class declares, and that a layer has replaced."""
     cls, shared = type(settings), {field.name for field in fields(Settings)}
     choosing = ("env", "model", "data", "lora_rank", "adapter")
-    usual = presets.merged(presets.layers(cls, Settings, settings.preset, vars(settings)))
+    usual = preset_defaults(settings)
     declared = {x.name: x.default for x in fields(cls) if x.name not in shared}
     declared |= presets.redeclared(cls, Settings)
     declared |= cls.BY_ENV.get(env_loading.family_of(settings.env), {})

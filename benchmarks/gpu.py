@@ -8,6 +8,7 @@ whether a smaller one would do.
 """
 
 import argparse
+import math
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -45,7 +46,7 @@ def main() -> None:
         metrics = RunFolder(run).read("metrics.jsonl")[-1]
 
     episodes = settings.tasks_per_update * settings.group_size
-    batches = -(-episodes // metrics["train/rollout_batch"])
+    batches = math.ceil(episodes / metrics["train/rollout_batch"])
     decode_steps = batches * settings.max_turns * settings.max_new_tokens
     print(f"\n{settings.model}'s shape on {gpu.name}, {episodes} episodes in {batches} batches")
     print(f"Rollout: {metrics['time/rollout']:.0f} s")

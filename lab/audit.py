@@ -69,8 +69,10 @@ def audit(
     with outputs.locked(path):
         tasks = evaluation_subset(env.tasks(settings.eval_split), rollouts)
         policy, update = saved.policy(latest=not start, device=device)
-        for name in map(_label, filter(saved.is_own, scripts)):
-            rules[name] = rules[name]._replace(frozen_policies=saved.frozen_policies)
+        for command in scripts:
+            if saved.is_own(command):  # the run's own rule gets the frozen teachers that it had
+                name = _label(command)
+                rules[name] = rules[name]._replace(frozen_policies=saved.frozen_policies)
         console.say(f"Playing {rollouts} {settings.eval_split} tasks after {update} updates.")
         parallel.seed(seed)
         batch = common.roll_out(policy, env, (tasks * rollouts)[:rollouts], settings)

@@ -18,13 +18,21 @@ from agent_opd.runfolder import RunFolder
 from agent_opd.tools import Tools
 from envs import Task
 
+_USUAL_MENTIONS_OF_STATE = 2  # every main() has the line `policy, state = run.policy, run.state`
+
+
+class _LoopReached(Exception):
+    """Stops a script's main() where its training loop would begin."""
+
 
 def first_state(script: ModuleType, tools: Tools, stored: Mapping[str, Any]) -> State:
-    """If `main` sets any, it is run up to its loop, with a Run that loads and writes nothing.
-    As on a resume, it finds the `stored` entries already there."""
+    """Return the state with which the script's first update would begin, given `stored` entries.
+
+    If `main` touches the state before its loop, we run it that far. It gets a stand-in for its
+    Run, which borrows our policy and environment and writes only to a temporary folder."""
     state: State = dict(stored)
     before_the_loop = inspect.getsource(script.main).partition("remaining_updates")[0]
-    if before_the_loop.count("state") <= "policy, state = run.policy, run.state".count("state"):
+    if before_the_loop.count("state") <= _USUAL_MENTIONS_OF_STATE:
         return state
 
     def borrow(run: Run, settings: Any, *_: Any, **__: Any) -> None:
@@ -38,12 +46,13 @@ def first_state(script: ModuleType, tools: Tools, stored: Mapping[str, Any]) -> 
     def tasks(run: Run, update: int) -> list[Task]:
         return training_tasks(tools.env.tasks("train"), update, run.settings)
 
-    stop = mock.Mock(side_effect=StopIteration)
+    stop = mock.Mock(side_effect=_LoopReached)
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.multiple(Run, __init__=borrow, tasks=tasks, remaining_updates=stop),
         mock.patch.object(Run, "say_once"),
-        suppress(StopIteration, AttributeError),  # the second, for what only a real Run has
+        # If main() asks for a member that the stand-in lacks, we keep the state as far as it got.
+        suppress(_LoopReached, AttributeError),
     ):
         script.main(replace(tools.settings, out=scratch))
     return state

@@ -177,9 +177,12 @@ class SavedRun:
 def _refuse_unused(settings: Settings, default: Settings) -> None:
     """Judge only the flags that were given: the run's own settings are as they are."""
     given = {name for name, value in vars(settings).items() if value != getattr(default, name)}
-    for name in sorted(given & _OF_THE_BATCH):
-        raise UnusedFlag(name, "in --scripts, where every rule has the run's batch and teacher")
+    fixed_by_the_run = given & _OF_THE_BATCH
+    if fixed_by_the_run:
+        where = "in --scripts, where every rule has the run's batch and teacher"
+        raise UnusedFlag(min(fixed_by_the_run), where)
     try:
+        # A rule without a teacher would refuse the run's rate, before it came to the given flags.
         replace(settings, teacher_rate=1.0).refuse_unused_flags()
     except UnusedFlag as error:
         if error.name in given:

@@ -66,3 +66,13 @@ def save(folder, model_or_config, tokenizer=None):
     model_or_config.save_pretrained(folder)
     (tokenizer or new_tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+def long_rope(switch):
+    """RoPE parameters that change their frequencies past `switch` tokens."""
+    return {
+        "rope_type": "longrope",
+        "original_max_position_embeddings": switch,
+        "short_factor": [1.0] * 8,
+        "long_factor": [8.0] * 8,
+    }

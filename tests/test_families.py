@@ -10,14 +10,8 @@ import common
 from agent_opd import adapters, passes
 from agent_opd.chat import Prompt
 from tests.helpers import ROOT, load_policy, small
-from tests.random_models import EXPERTS, new_model, save
+from tests.random_models import EXPERTS, long_rope, new_model, save
 
-LONG_ROPE = {
-    "rope_type": "longrope",
-    "original_max_position_embeddings": 4096,
-    "short_factor": [1.0] * 8,
-    "long_factor": [8.0] * 8,
-}
 # What sets each apart. A sliding window is shorter than the prompts, so that it has an effect.
 FAMILIES = {
     "qwen2": {},
@@ -28,7 +22,7 @@ FAMILIES = {
     "mistral": {"sliding_window": 4},
     "gemma2": {"sliding_window": 4, "final_logit_softcapping": 2.0},
     "gemma3_text": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
-    "phi3": {"rope_parameters": LONG_ROPE},
+    "phi3": {"rope_parameters": long_rope(4096)},
     "granite": {"logits_scaling": 4.0},
     "olmo2": {},
     "gpt2": {},

@@ -18,7 +18,15 @@ from agent_opd.settings import parse_settings
 from agent_opd.worlds import InputError
 from envs import Env, Observation, Task
 from tests.helpers import TEMPLATES, load_policy, read_log, small, train
-from tests.random_models import EXPERTS, MARKS, new_config, new_model, new_tokenizer, save
+from tests.random_models import (
+    EXPERTS,
+    MARKS,
+    long_rope,
+    new_config,
+    new_model,
+    new_tokenizer,
+    save,
+)
 
 ONE_TURN = {"env": "workshop", "tasks_per_update": 1, "group_size": 2, "max_turns": 1}
 
@@ -91,12 +99,7 @@ def test_a_reply_ends_where_the_template_ends_a_turn(closing, strict, ends):
 # Refusals. These folders have no weights.
 
 THINKS = "{% if m.thinking %}[THINK]{{ m.thinking }}[/THINK]{% endif %}{{ m.content }}"
-LONG_ROPE = {
-    "rope_type": "longrope",
-    "original_max_position_embeddings": 256,
-    "short_factor": [1.0] * 8,
-    "long_factor": [8.0] * 8,
-}
+LONG_ROPE = long_rope(256)
 SHORT_ROPES = {
     "longrope": ("llama", {"rope_parameters": LONG_ROPE}),
     "dynamic": (

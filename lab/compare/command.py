@@ -87,7 +87,8 @@ def _arms(given: list[tuple[str, str]], shared: list[str], sweep: str | None) ->
     wanted = []
     for name, text in given:
         of_script = list(_swept(name, text, shared, sweep))
-        _require_effect(_settings_in(split_command(text)[1]), of_script)
+        _, own_flags = split_command(text)
+        _require_effect(_settings_in(own_flags), of_script)
         wanted += of_script
     _require_effect(_settings_in(shared), wanted)
     if sweep and len(wanted) == len(given):
@@ -124,7 +125,7 @@ def _swept(name: str, text: str, shared: list[str], sweep: str | None) -> Iterat
         yield _arm(name, path, cls, shared, own)
         return
     swept = [value.strip() for value in console.split_at_commas(values)]
-    labels = [runconfig.without_secrets({setting: value})[setting] for value in swept]
+    labels = [runconfig.safe_value(setting, value) for value in swept]
     found = []
     for number, (value, label) in enumerate(zip(swept, labels, strict=True), start=1):
         if label != value and labels.count(label) > 1:  # they differ only in what is hidden

@@ -16,7 +16,7 @@ class _Word(NamedTuple):
 
     @property
     def safe_value(self) -> str:
-        return runconfig.without_secrets({self.setting: self.value})[self.setting]
+        return runconfig.safe_value(self.setting, self.value)
 
 
 def without_secrets(words: list[str]) -> list[str]:

@@ -139,9 +139,11 @@ def _fitted(settings: Settings, choose_rank: bool) -> Settings:
     # recomputed, a batch's activations can take 7 times as much again.
     to_train_all = 16 * memory.parameter_count(config)
     free = memory.free_bytes(device)
-    settings = replace(settings, gradient_checkpointing=8 * to_train_all > free)
+    activations_fit = 8 * to_train_all <= free
+    settings = replace(settings, gradient_checkpointing=not activations_fit)
     if choose_rank:
-        settings = replace(settings, lora_rank=0 if 1.5 * to_train_all < free else 16)
+        all_weights_fit = 1.5 * to_train_all < free  # with room for the recomputed layers
+        settings = replace(settings, lora_rank=0 if all_weights_fit else 16)
     if settings.lora_rank:
         console.say(f"Training adapters of rank {settings.lora_rank}, which are then merged.")
     return settings
