@@ -204,6 +204,10 @@ def match_alfworld(reference: Reference, seen: list[Observation], actions: list[
     if not fitting:
         return near_miss(agreements)  # Its position is None.
     furthest = max(fitting)
+    # A signature ignores what is open, so a path that searches would leave a drawer unopened.
+    # We step back to the "open" while the student can still take it. Straight paths never need to.
+    if furthest - 1 in fitting and path[furthest - 1].startswith("open "):
+        furthest -= 1
     return Match(
         position=furthest,
         candidates=[admissible[plain_text(path[furthest])]],

@@ -82,9 +82,11 @@ class Settings(SharedSettings):
 
     # The paper's other defaults, by environment.
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {"searchqa": {"similarity": 0.9}}
+    # The paper's D is 100 of its 150 updates. Our other presets keep that share of the run.
+    SHARE_OF_UPDATES = {"decay_updates": 2 / 3}
     # Our defaults for the tiny model. Its runs are short, and its batches are so small that the
     # paper's κ would leave hindsight almost no weight.
-    LAPTOP: ClassVar[dict[str, Any]] = {"decay_updates": 10, "beta": 0.7, "kappa": 0.0}
+    LAPTOP: ClassVar[dict[str, Any]] = {"beta": 0.7, "kappa": 0.0}
     LAPTOP_BY_ENV = {"workshop": {"teacher_rate": 0.0, "u": 0.1}}
 
     def __post_init__(self) -> None:

@@ -121,6 +121,8 @@ class Settings:
     # For one environment each.
 
     engine: Literal["builtin", "official"] = "official"  # alfworld: our fast copy, or its package
+    # alfworld: reference paths walk straight to a hidden object, or (ours) they search for it
+    paths: Literal["straight", "searching"] = "straight"
     goals: Literal["synthetic", "human"] = "synthetic"  # webshop: who wrote the requests
     split_by: Literal["goal", "product"] = "goal"  # webshop: what is held out of training
     retriever: str = ""  # searchqa: a server's URL; without one, BM25 searches the corpus in --data
@@ -131,15 +133,18 @@ class Settings:
     # This one is not a flag. A stored run that recorded no version of the rules has version 1.
     env_version: tyro.conf.Suppress[int] = 1
 
-    # A script can give defaults of its own in these four. _collect_defaults() applies them.
+    # A script can give defaults of its own in these tables. _collect_defaults() applies them.
     BY_ENV: ClassVar[dict[str, Defaults]] = {}  # its paper's values, by environment
     BY_FLAG: ClassVar[dict[str, dict[str, Defaults]]] = {}  # by a flag's name, then by its value
     LAPTOP: ClassVar[Defaults] = {}  # for a tiny model under the laptop preset
     LAPTOP_BY_ENV: ClassVar[dict[str, Defaults]] = {}  # the same on generated tasks, by environment
+    # A schedule's length as a share of --updates, by its name. The paper preset ignores this.
+    SHARE_OF_UPDATES: ClassVar[dict[str, float]] = {}
 
     TRAINS: ClassVar[bool] = True  # The lab's commands that only play set this to False.
     ONLY_FLAGS: ClassVar[tuple[str, ...]] = ()  # If this names any settings, no others are flags.
     FLAGS_OF_ONE_ENV: ClassVar[dict[str, str]] = {
+        "paths": "alfworld",
         "goals": "webshop",
         "split_by": "webshop",
         "retriever": "searchqa",
@@ -302,6 +307,10 @@ def _collect_defaults(
         values.update(cls.LAPTOP)
     if tiny_on_laptop and situation.generated:
         values.update(cls.LAPTOP_BY_ENV.get(family, {}))
+    if preset != "paper":
+        updates = flags.get("updates", values["updates"])
+        for name, share in cls.SHARE_OF_UPDATES.items():
+            values[name] = max(round(share * updates), 1)
     return values
 
 

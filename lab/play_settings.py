@@ -31,6 +31,7 @@ PLAYING_FLAGS = (
     "rollout_batch",
     "env_seconds",
     "engine",
+    "paths",
     "goals",
     "split_by",
     "retriever",

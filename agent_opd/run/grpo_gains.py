@@ -19,7 +19,7 @@ from agent_opd.settings import Settings
 
 FILE = Path(__file__).parent.parent / "grpo_gains.json"
 # Every script has these settings, but each method may choose its own values for them.
-METHOD_SETTINGS = {"divide_by_std", "invalid_penalty", "teacher_rate"}
+METHOD_SETTINGS = {"divide_by_std", "invalid_penalty", "teacher_rate", "paths"}
 _NOT_COMPARED = {"seed", "dtype", "preset", *METHOD_SETTINGS, *run_config.INCIDENTAL}
 
 

@@ -1,9 +1,18 @@
-"""Find a game's reference path: commands that win it, chosen with full knowledge of the room."""
+"""Find a game's reference path: commands that win it.
+
+A *straight* path is chosen with full knowledge of the room, so it walks straight to a hidden
+object. A *searching* path is the scripted player's, who knows only what an agent can see.
+"""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+from agent_opd.worlds.alfworld import player
 from agent_opd.worlds.alfworld.games import Game
 from agent_opd.worlds.alfworld.twin import TREATMENTS, Twin
+
+_LONGEST_SEARCH = 50  # in commands; it is the papers' limit on an episode's turns
+_REMEMBERED = 3  # The player sees as many observations as a prompt shows by default.
 
 
 def reference_path(game: Game) -> list[str] | None:
@@ -19,6 +28,12 @@ def reference_path(game: Game) -> list[str] | None:
     return _play_until_won(twin, _solve_delivery(twin))
 
 
+def searching_path(game: Game, task: Any) -> list[str] | None:
+    """Return the scripted player's path for an envs.Task or, if that loses, the straight one."""
+    twin = Twin(game)
+    return _play_until_won(twin, _ask_player(twin, task)) or reference_path(game)
+
+
 def _play_until_won(twin: Twin, commands: Iterable[str]) -> list[str] | None:
     path = []
     for command in commands:
@@ -31,6 +46,14 @@ def _play_until_won(twin: Twin, commands: Iterable[str]) -> list[str] | None:
 
 # The functions below are generators. Each command that they yield is played before they go on, so
 # `twin` always shows the current state.
+
+
+def _ask_player(twin: Twin, task: Any) -> Iterator[str]:
+    seen = []
+    for _ in range(_LONGEST_SEARCH):
+        seen.append(twin.text)
+        _thought, command = player.decide(task, seen[-_REMEMBERED:], twin.admissible)
+        yield command
 
 
 def _solve_look(twin: Twin) -> Iterator[str]:
