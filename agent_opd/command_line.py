@@ -30,7 +30,8 @@ _MAIN_FLAGS = (
     "resume",
 )
 # The defaults of the other flags depend on these.
-_CHOOSING_FLAGS = ("env", "preset", "model", "data", "lora_rank", "adapter", "device", "out")
+_CHOOSING_TEXTS = ("env", "preset", "model", "data", "adapter", "device", "out")
+_CHOOSING_NUMBERS = ("lora_rank", "updates")
 
 
 def parse_settings(cls: type[AnySettings], argv: Sequence[str] | None = None) -> AnySettings:
@@ -60,7 +61,7 @@ def _read_flags(defaults: AnySettings, argv: list[str]) -> AnySettings:
 
 def _choosing_flags(cls: type[Settings], argv: list[str], wants_help: bool) -> dict[str, Any]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in {*_CHOOSING_FLAGS, *cls.BY_FLAG}:
+    for name in {*_CHOOSING_TEXTS, *_CHOOSING_NUMBERS, *cls.BY_FLAG}:
         spellings = {flag(name), f"--{name}"}  # tyro also accepts --lora_rank.
         parser.add_argument(*spellings, dest=name, nargs="?")
     if not wants_help and ("--resume" in argv or "--requeue" in argv):
@@ -72,9 +73,10 @@ def _choosing_flags(cls: type[Settings], argv: list[str], wants_help: bool) -> d
 
     found, _other_words = parser.parse_known_args(argv)
     chosen = {name: value for name, value in vars(found).items() if value}
-    rank = chosen.pop("lora_rank", "")
-    if rank.isdecimal():  # If it is not a number, tyro will say so.
-        chosen["lora_rank"] = int(rank)
+    for name in _CHOOSING_NUMBERS:
+        text = chosen.pop(name, "")
+        if text.isdecimal():  # If it is not a number, tyro will say so.
+            chosen[name] = int(text)
     return chosen
 
 

@@ -83,7 +83,7 @@ __all__ = [  # A script may import these from here.
 
 State = dict[str, Any]  # what a method carries from one update to the next; checkpoints hold it
 GRAD_RATIO = {  # for `watched`
-    "distill/grad_ratio": "the distillation gradient over GRPO's, on a few turns; - if GRPO's is 0"
+    "distill/grad_ratio": "distillation's gradient over GRPO's on a few turns; a dash if they tied"
 }
 
 _LOGGED_GROUPS = 4  # how many groups go into episodes.jsonl, except in the first and last updates

@@ -24,7 +24,7 @@ MODULES = {
     for path in FILES
 }
 METHODS = {script.__name__ for script in SCRIPTS}
-FLOORS = [  # from the top down; a name in agent_opd/ stands for that module or folder
+LAYERS = [  # from the top down; a name in agent_opd/ stands for that module or folder
     {"benchmarks", "lab"},
     {"recipes"},
     METHODS,
@@ -58,15 +58,15 @@ def test_the_root_is_eight_files():
     assert names == {*METHODS, "common", "envs", "test_methods"}
 
 
-def test_imports_point_down_the_table_of_floors_and_never_round():
+def test_imports_point_down_the_table_of_layers_and_never_round():
     graphlib.TopologicalSorter(GRAPH).prepare()
-    depth = {name: number for number, names in enumerate(FLOORS) for name in names}
+    depth = {name: number for number, names in enumerate(LAYERS) for name in names}
 
-    def floor(module):
+    def layer(module):
         return depth[module.removeprefix("agent_opd.").split(".")[0]]
 
     for name, imported in GRAPH.items():
-        assert all(floor(other) >= floor(name) for other in imported), name
+        assert all(layer(other) >= layer(name) for other in imported), name
         assert not (name in METHODS and imported & METHODS), name
         assert not (".worlds" in name and "torch" in set(imports(MODULES[name]))), name
 

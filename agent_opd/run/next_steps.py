@@ -3,6 +3,7 @@
 Each command must work if it is pasted into the shell that started the run.
 """
 
+import json
 import shlex
 import shutil
 import site
@@ -11,14 +12,19 @@ from dataclasses import fields
 from pathlib import Path
 
 import common
-from agent_opd import console, redaction
-from agent_opd.run import grpo_gains, readability
+from agent_opd import console, redaction, run_config
+from agent_opd.console import Record
+from agent_opd.run import readability
 from agent_opd.run.folder import RunFolder
 from agent_opd.settings import Settings, default_values
 from envs import BUILT_IN
 
 _PROJECT = Path(common.__file__).resolve().parent  # a clone, or the folder of installed packages
 _GRPO = _PROJECT / "grpo.py"
+GRPO_GAINS = _PROJECT / "agent_opd" / "grpo_gains.json"  # benchmarks/tables.py writes it.
+# Every script has these settings, but each method may choose its own values for them.
+METHOD_SETTINGS = {"divide_by_std", "invalid_penalty", "teacher_rate", "paths"}
+_TUNED = {"learning_rate", "minibatch_turns", "updates"}  # A script may have defaults of its own.
 _SEEDS = 3  # in the comparison that we suggest
 _CHOOSE_DEFAULTS = ("model", "data", "lora_rank", "adapter", "device")
 _NOT_PASSED_ON = {"seed", "out", "resume", "requeue", "track", "env_version"}
@@ -27,12 +33,12 @@ _NOT_PLAIN = {"skill_prompt", "clip", "dual_clip"}  # Given these, GRPO would be
 
 def against_grpo(folder: RunFolder, settings: Settings, script: Path) -> str:
     """Quote what GRPO gains on the run's terms. If we do not know, say how to find out."""
-    measured = grpo_gains.measured_like(folder.config)
+    measured = _measured_grpo(folder.config, settings)
     if measured:
         return console.wrapped(
-            f"With the same model, tasks and training settings, plain GRPO ({measured['command']}) "
-            f"gained {console.gain_line(**measured['gain'])} in our runs of "
-            f"{console.counted(measured['seeds'], 'seed')}. One run cannot show which is better."
+            "From the same model and on the same tasks, plain GRPO gained "
+            f"{console.gain_line(**measured['gain'])} in our {measured['seeds']} runs of grpo.py, "
+            f"with {measured['updates']} updates each. One run cannot show which is better."
         )
     is_variant = getattr(settings, "gigpo", False) or settings.skill_prompt != "never"
     if script.resolve() == _GRPO and not is_variant:
@@ -42,6 +48,20 @@ def against_grpo(folder: RunFolder, settings: Settings, script: Path) -> str:
         f"both with {_SEEDS} seeds, which takes {2 * _SEEDS} runs like this one:"
     )
     return f"{advice}\n{_lab_command(compare_words(folder, settings, script))}"
+
+
+def _measured_grpo(config: Record, settings: Settings) -> Record | None:
+    """Return what grpo.py gained with its defaults, if this run had its own script's defaults."""
+    ignored = {"seed", "dtype", *METHOD_SETTINGS, *run_config.INCIDENTAL}
+    unlike_grpo = set(_changed(Settings, settings)) - ignored
+    tuned_for_script = _TUNED - set(_changed(type(settings), settings))
+    if settings.preset != "laptop" or unlike_grpo - tuned_for_script:
+        return None
+    for entry in json.loads(GRPO_GAINS.read_bytes()):
+        # These two are the fingerprints of the tasks and of the starting weights.
+        if entry["data"] == config["data"] and entry["start"] == config["start"]:
+            return entry
+    return None
 
 
 def next_command(folder: RunFolder, settings: Settings) -> str:
@@ -69,7 +89,7 @@ def compare_words(folder: RunFolder, settings: Settings, script: Path) -> list[s
         skipped.add("dtype")
     if settings.group_size == 1:  # GRPO cannot learn from groups of one, so it keeps its own size.
         skipped.add("group_size")
-    of_this_arm = grpo_gains.METHOD_SETTINGS | _NOT_PLAIN
+    of_this_arm = METHOD_SETTINGS | _NOT_PLAIN
 
     shared = ["env", "preset"]
     shared += [name for name in _changed(Settings, settings) if name not in skipped | of_this_arm]

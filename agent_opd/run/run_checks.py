@@ -75,7 +75,12 @@ def update_warnings(history: list[Metrics], settings: Settings) -> list[str]:
     latest = history[-1]
     warnings = []
     about_format = format_warning(latest["train/valid_share"], settings)
-    if about_format:
+    if about_format and history[0]["train/valid_share"] >= 0.5:
+        warnings.append(
+            "Warning: most replies are badly formed, though at first they were not. The model has\n"
+            "collapsed. Lower --learning-rate or, if a teacher reads a hint, set --teacher-rate 0."
+        )
+    elif about_format:
         warnings.append(about_format)
     if latest["train/shortened_share"] > 0.5:
         warnings.append("Warning: most prompts were shortened. Raise --max-prompt-tokens.")

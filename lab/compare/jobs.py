@@ -174,7 +174,7 @@ def _start(job: Job, device: str) -> BaseProcess:
     if script.is_relative_to(_PROJECT):
         script = script.relative_to(_PROJECT)
     command = [script.as_posix(), *secret_flags.without_secrets(job.arm.flags)]
-    receipt = {"command": command, "commit": _commit()}
+    receipt = {"command": command, "commit": current_commit()}
 
     # A fork starts at once, but neither a GPU nor the libraries of macOS survive one.
     context: Any = multiprocessing.get_context("spawn")
@@ -190,7 +190,7 @@ def _start(job: Job, device: str) -> BaseProcess:
     return process
 
 
-def _commit() -> str:
+def current_commit() -> str:
     """Name the project's commit, with "-edited" if its code differs. Without git it is empty."""
     if not (_PROJECT / ".git").exists() or not shutil.which("git"):
         return ""

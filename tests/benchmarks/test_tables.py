@@ -8,9 +8,11 @@ import shutil
 import pytest
 
 import grpo
+from agent_opd import run_config
 from agent_opd.errors import InputError
 from agent_opd.run_config import read_config
-from benchmarks import tables, tables_csv
+from agent_opd.settings import make_settings
+from benchmarks import receipt, tables, tables_csv
 from lab.__main__ import main as lab
 from lab.compare import arms, figure
 from tests.helpers import ROOT, files_in, train
@@ -86,16 +88,50 @@ def test_the_csv_alone_gives_the_comparisons_numbers(comparison, project):
 
     first, second, _ = json.loads((comparison / "comparison.json").read_text())["arms"]
     assert draw(project, "success toy: GRPO") == f"{100 * first['last']['mean']:.1f}"
-    assert draw(project, "area toy: GRPO") == f"{100 * first['area']['mean']:.1f}"
+    assert draw(project, "success toy: GRPO@2") == f"{50 * sum(x[1] for x in first['curves']):.1f}"
     assert draw(project, "start toy: GRPO") == f"{50 * sum(x[0] for x in first['curves']):.1f}"
     assert draw(project, "gain toy: GRPO") == shown(first["gain"])
     assert draw(project, "lead toy: +G 1 - GRPO") == shown(second["difference"])
-    assert draw(project, "area_lead toy: +G 1 - GRPO") == shown(second["area_difference"])
+    gains = [f"{100 * (curve[-1] - curve[0]):.1f}" for curve in first["curves"]]
+    assert draw(project, "gains toy: GRPO") == ", ".join(gains)
     hard_gain = f"{100 * first['gain_by_type']['hard']:+.1f} ("
     assert draw(project, "gain toy/hard: GRPO").startswith(hard_gain)
     assert draw(project, "tasks toy/hard: GRPO") == "7"
     assert draw(project, "seeds toy: GRPO") == "2"
     assert draw(project, "minutes toy: GRPO") == "1.5"
+
+
+def test_evaluations_and_judged_hints_are_stored_with_their_receipts(tmp_path, monkeypatch):
+    monkeypatch.setattr(receipt.subprocess, "call", lambda command: lab(command[3:]) or 0)
+    evaluated = tmp_path / "toy/evaluated/start/seed3"
+    judged = tmp_path / "toy/judged/path"
+    receipt.main(f"evaluate --env workshop --eval-tasks 30 --seed 3 --out {evaluated}".split())
+    receipt.main(f"teacher --env workshop --scripts smrc_sd.py --tasks 4 --out {judged}".split())
+    tables_csv.collect({"toy": tmp_path / "toy"}, tmp_path / tables.CSV)
+
+    success = json.loads((evaluated / "evaluation.json").read_text())["success"]
+    assert draw(tmp_path, "success toy: start") == f"{100 * success:.1f}"
+    figures = json.loads((judged / "teacher.json").read_text())["scripts"]["smrc_sd.py"]["matched"]
+    chance = 100 * figures["chance"]["its hint"][0]
+    lead = 100 * figures["lead"]["no hint"][0]
+    line = f"| path | {figures['turns']} matched | {chance:.1f} | {lead:+.1f} ("
+    assert draw(tmp_path, "hints toy: path").splitlines()[-1].startswith(line)
+
+    (row,) = tables_csv.read(tmp_path / tables.CSV)["toy"]["start"]
+    assert row["command"] == "lab evaluate --env workshop --eval-tasks 30 --seed 3 --out seed3"
+    assert row["seed"] == "3"
+
+
+def test_only_grpo_with_its_defaults_is_quoted_by_runs(project):
+    results = tables_csv.read(project / tables.CSV)
+    assert json.loads(tables._grpo_gains(results)) == []
+
+    for run in results["toy"]["GRPO"]:
+        defaults = run_config.portable(vars(make_settings(grpo.Settings, env="workshop")))
+        run["settings"] = json.dumps(defaults)
+    (entry,) = json.loads(tables._grpo_gains(results))
+    assert draw(project, "gain toy: GRPO").startswith(f"{100 * entry['gain']['mean']:+.1f} (")
+    assert entry["start"] == run["weights"]
 
 
 def test_the_csv_has_no_paths_and_its_texts_stay_texts(comparison, project):
@@ -127,7 +163,7 @@ def test_the_tuning_table_marks_each_methods_best(project):
     assert draw(project, "tuning toy").endswith(f"| +G | `gamma` | {cells[0]} | {cells[1]} |")
 
 
-def test_redrawing_rewrites_figures_and_keeps_the_prose(comparison, project):
+def test_redrawing_rewrites_figures_and_keeps_the_prose(project):
     (project / "README.md").write_text(
         "It has <!-- seeds toy: GRPO -->99<!-- end --> seeds.\n\n"
         "<!-- table toy: +G 2 as a|b; GRPO --><!-- end -->\n\n"
@@ -142,11 +178,6 @@ def test_redrawing_rewrites_figures_and_keeps_the_prose(comparison, project):
     assert (project / "a.png").is_file()
     assert tables.redrawn(project)[0][project / "README.md"] == text
 
-    (entry,) = json.loads((project / "agent_opd/grpo_gains.json").read_text())
-    first = json.loads((comparison / "comparison.json").read_text())["arms"][0]
-    assert entry["gain"] == pytest.approx(first["gain"], abs=1e-4)
-    assert entry["start"] == read_config(comparison / "arms/0/seed9")["start"]
-
 
 @pytest.mark.parametrize(
     "page, message",
@@ -154,8 +185,9 @@ def test_redrawing_rewrites_figures_and_keeps_the_prose(comparison, project):
         ("a <!-- success toy: PPO --><!-- end -->", "toy has no arm PPO"),
         ("a <!-- success absent: GRPO --><!-- end -->", "has no experiment absent"),
         ("a <!-- success toy/odd: GRPO --><!-- end -->", "no task has the type odd"),
+        ("a <!-- success toy: GRPO@1 --><!-- end -->", "only after 0, 2, 3 updates"),
         ("a <!-- sucess toy: GRPO --><!-- end -->", "there is no sucess"),
-        ("a <!-- area toy: GRPO --> prose <!-- area toy: GRPO --><!-- end -->", "its partner"),
+        ("a <!-- gain toy: GRPO --> prose <!-- gain toy: GRPO --><!-- end -->", "its partner"),
         ("a\n- <!-- success toy: GRPO --><!-- end -->", "begins with a comment"),
         ("<!-- plot toy --><!-- end -->", "between the comments"),
     ],

@@ -1,6 +1,9 @@
 """UniOPSD's peer in the environments whose replies have no action tags."""
 
+import pytest
+
 import uniopsd
+from agent_opd.command_line import parse_settings
 from tests.helpers import make_episode, make_turn
 
 
@@ -11,3 +14,18 @@ def test_a_peers_action_in_any_form_of_reply():
     group = [make_episode([code, junk, answer])]
     assert uniopsd.peer_actions(group, uniopsd.Settings()) == [code.action, answer.action]
     assert uniopsd.peer_actions(group, uniopsd.Settings(hide_answer=True)) == [code.action]
+
+
+@pytest.mark.parametrize(
+    "flags, decay_updates",
+    [
+        ("--env workshop", 27),
+        ("--env workshop --updates 90", 60),
+        ("--updates=0", 1),
+        ("--updates 90 --decay-updates 5", 5),
+        ("--preset gpu", 33),
+        ("--preset paper --updates 90", 100),
+    ],
+)
+def test_the_decay_keeps_the_papers_share_of_the_run(flags, decay_updates):
+    assert parse_settings(uniopsd.Settings, flags.split()).decay_updates == decay_updates

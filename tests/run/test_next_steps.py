@@ -9,11 +9,12 @@ import pytest
 
 import graphopd
 import grpo
+import sdar
 import smrc_sd
 import uniopsd
 from agent_opd import run_config
 from agent_opd.command_line import parse_settings
-from agent_opd.run import grpo_gains, next_steps
+from agent_opd.run import next_steps
 from agent_opd.run.folder import RunFolder
 from agent_opd.settings import Settings
 from lab.compare import command
@@ -39,21 +40,19 @@ def pasted(text):
 
 @pytest.fixture
 def measured(tmp_path, monkeypatch):
-    settings = run_config.portable(vars(parse_settings(grpo.Settings, ["--env", "workshop"])))
-    entry = {"seeds": 7, "data": "tasks", "start": "weights", "settings": settings}
-    entries = [
-        {**entry, "command": "grpo.py", "gain": {"mean": 0.1, "low": 0.0, "high": 0.2}},
-        {**entry, "command": "grpo.py --best", "gain": {"mean": 0.2, "low": 0.1, "high": 0.3}},
-    ]
-    monkeypatch.setattr(grpo_gains, "FILE", tmp_path / "gains.json")
-    grpo_gains.FILE.write_text(json.dumps(entries))
+    gain = {"mean": 0.2, "low": 0.1, "high": 0.3}
+    entry = {"seeds": 7, "updates": 9, "data": "tasks", "start": "weights", "gain": gain}
+    monkeypatch.setattr(next_steps, "GRPO_GAINS", tmp_path / "gains.json")
+    next_steps.GRPO_GAINS.write_text(json.dumps([entry]))
 
 
-def test_the_best_grpo_on_the_same_terms_is_quoted(tmp_path, measured):
-    run = stored(tmp_path / "run", uniopsd, "--env workshop --seed 5 --eval-every 3")
+@pytest.mark.parametrize("script", [graphopd, smrc_sd, uniopsd, sdar])
+@pytest.mark.parametrize("env", ["alfworld", "webshop", "searchqa", "python", "workshop"])
+def test_a_run_with_its_scripts_defaults_quotes_grpo(tmp_path, measured, script, env):
+    run = stored(tmp_path / "run", script, f"--env {env} --seed 5 --eval-every 3")
     text = " ".join(next_steps.against_grpo(*run).split())
-    assert "(grpo.py --best) gained +20.0 points (95% interval +10.0 to +30.0)" in text
-    assert "7 seeds" in text
+    assert "gained +20.0 points (95% interval +10.0 to +30.0)" in text
+    assert "7 runs of grpo.py, with 9 updates each" in text
 
 
 @pytest.mark.parametrize(
@@ -63,6 +62,7 @@ def test_the_best_grpo_on_the_same_terms_is_quoted(tmp_path, measured):
         ("--learning-rate 0.0123", {}),
         ("--eval-split validation", {}),
         ("--tasks-per-update 3", {}),
+        ("--preset paper", {}),
         ("", {"data": "other tasks"}),
         ("", {"start": "other weights"}),
     ],
@@ -71,11 +71,6 @@ def test_no_figure_is_quoted_on_other_terms(tmp_path, measured, flags, changes):
     run = stored(tmp_path / "run", uniopsd, f"--env workshop {flags}", **changes)
     text = next_steps.against_grpo(*run)
     assert text.startswith("This run alone cannot tell") and "points" not in text
-
-
-def test_each_shipped_figure_matches_its_own_settings():
-    entries = json.loads(grpo_gains.FILE.read_bytes())
-    assert [entry for entry in entries if not grpo_gains.measured_like(entry)] == []
 
 
 def test_grpo_is_not_sent_to_race_itself(tmp_path):
@@ -105,7 +100,7 @@ def test_the_comparison_repeats_the_run_beside_grpo(tmp_path, monkeypatch, scrip
     assert options.out == "it's: $a run-vs-grpo"
     assert (baseline.script, arm.script) == (ROOT / "grpo.py", file)
     assert vars(arm.settings) == vars(settings)
-    for name in {field.name for field in fields(Settings)} - grpo_gains.METHOD_SETTINGS:
+    for name in {field.name for field in fields(Settings)} - next_steps.METHOD_SETTINGS:
         if name != "group_size" or settings.group_size > 1:
             assert getattr(baseline.settings, name) == getattr(settings, name), name
 

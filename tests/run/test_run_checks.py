@@ -9,6 +9,8 @@ import grpo
 import smrc_sd
 from agent_opd.errors import InputError
 from agent_opd.model.loading import TINY_MODELS
+from agent_opd.run.run_checks import update_warnings
+from agent_opd.settings import make_settings
 from tests.helpers import ROOT, distance, read_log, train, write_rows
 
 
@@ -59,3 +61,14 @@ def test_an_overlong_task_is_found_beside_one_with_more_bytes_but_fewer_tokens(t
     with pytest.raises(InputError, match=TOO_LONG):
         train(grpo, tmp_path / "run", env="python", data=str(data), seed=2, max_prompt_tokens=1300)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_model_that_loses_its_format_is_not_sent_to_a_warm_start():
+    shares = ("shortened", "cut_off", "skipped", "tied")
+    quiet = {f"train/{name}_share": 0 for name in shares}
+    good, bad = ({**quiet, "train/valid_share": share} for share in (0.9, 0.1))
+    settings = make_settings(smrc_sd.Settings)
+    (warning,) = update_warnings([good, bad], settings)
+    assert "--teacher-rate 0" in warning
+    (warning,) = update_warnings([bad, bad], settings)
+    assert "lab warmstart" in warning

@@ -1,5 +1,8 @@
 """Reference paths. test_games.py also solves real games."""
 
+import smrc_sd
+from agent_opd.env_loading import make_env
+from agent_opd.settings import make_settings
 from agent_opd.worlds.alfworld.games import read_split
 from agent_opd.worlds.alfworld.generator import generate_split
 from agent_opd.worlds.alfworld.solver import reference_path
@@ -21,3 +24,20 @@ def test_a_walkthrough_is_used_only_if_it_wins(tmp_path):
     solution = path_given([])
     assert path_given(["look", *solution, "inventory"]) == ["look", *solution]
     assert path_given(["look", *solution[:-1]]) == solution
+
+
+def test_a_student_who_obeys_the_matcher_on_a_searching_path_searches_and_wins():
+    env = make_env(make_settings(smrc_sd.Settings, env="alfworld", paths="searching"))
+    opened_in_vain = 0
+    for task in env.tasks("validation")[:60]:
+        reference = env.reference(task)
+        seen = [env.reset(task)]
+        actions = []
+        while not seen[-1].won and len(actions) < len(reference.actions):
+            (action,) = smrc_sd.match_alfworld(reference, seen, actions).candidates
+            if actions and actions[-1].startswith("open") and action.startswith("go to"):
+                opened_in_vain += 1
+            actions.append(action)
+            seen.append(env.step(action))
+        assert seen[-1].won
+    assert opened_in_vain > 10  # A straight path never does that.
