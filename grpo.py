@@ -43,8 +43,9 @@ class Settings(SharedSettings):
     omega: float = 1.0  # the weight of GiGPO's step advantage
     similarity: float | None = None  # observations this much alike share an anchor; None is exact
 
-    # Other defaults, by environment.
+    # Other defaults, by environment. The second is ours, tuned for the tiny model.
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {"searchqa": {"similarity": 0.9}}
+    LAPTOP_BY_ENV = {"workshop": {"gamma": 0.85}}
 
     def __post_init__(self) -> None:  # refuses bad flags
         super().__post_init__()

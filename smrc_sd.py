@@ -90,7 +90,7 @@ class Settings(SharedSettings):
     # Our defaults for the tiny model. On it, the paper's weight gives only 1% of GRPO's gradient.
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
     LAPTOP_BY_ENV = {
-        "workshop": {"distill_coef": 1.0},
+        "workshop": {"distill_coef": 0.3},
         "python": {"distill_coef": 0.01},  # This teacher miscopies numbers, so 0.1 does harm.
     }
 

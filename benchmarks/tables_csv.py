@@ -2,7 +2,7 @@
 
 An *experiment* is a folder. Each of these in it gives rows:
 
-    comparison.json                   the training runs of a `lab compare`
+    comparison.json, at any depth     the training runs of a `lab compare`
     evaluated/ARM/seedN/              the --out of a `lab evaluate`
     judged/ARM/ or judged/ARM.json    the --out of a `lab teacher` or a `lab audit`
 
@@ -33,7 +33,7 @@ from agent_opd import atomic_files, run_config
 from agent_opd.console import Record
 from agent_opd.errors import InputError
 from agent_opd.run.folder import RunFolder
-from lab.compare.arms import FinishedRun, receipts_of, require_comparable
+from lab.compare.arms import FinishedRun, receipts_of
 from lab.compare.comparison import as_plain_text
 
 CSV = Path("benchmarks", "results.csv")
@@ -120,14 +120,12 @@ def collect(folders: dict[str, Path], file: Path) -> None:
 
 
 def _trained(folder: Path) -> list[Record]:
-    """Return the rows of the last comparison that was finished in the folder, if there is one."""
-    file = folder / "comparison.json"
-    if not file.exists():
-        return []
     arms = {}
-    for arm in json.loads(file.read_bytes())["arms"]:
-        arms[arm["name"]] = [FinishedRun(folder / path) for path in arm["runs"]]
-    require_comparable(arms)
+    for file in sorted(folder.rglob("comparison.json")):
+        for arm in json.loads(file.read_bytes())["arms"]:
+            if arm["name"] in arms:
+                raise InputError(f"{folder} has two arms called {arm['name']}. Rename one.")
+            arms[arm["name"]] = [FinishedRun(file.parent / path) for path in arm["runs"]]
 
     rows = []
     for name, runs in arms.items():

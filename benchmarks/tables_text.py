@@ -16,6 +16,7 @@ A request has a kind, an experiment and its arms. Without arms, it has all of th
     hours            the CPU hours of the whole file; it needs no experiment
 
 "workshop/hard" counts only the tasks of that type, and "GRPO@12" stops that arm after 12 updates.
+Several arms are compared on the seeds that they all have.
 """
 
 import json
@@ -52,7 +53,7 @@ def draw(request: str, results: Results) -> str:
             return ", ".join(_percent(curve[-1] - curve[0]) for curve in row["curves"])
         case "lead", [_baseline, row]:
             return _difference(row["difference"])
-        case "seeds", [row]:
+        case "seeds", [row, *_]:
             return str(len(row["runs"]))
         case "tasks", [row]:
             return str(row["tasks"])
@@ -103,8 +104,9 @@ def _requested_arms(request: str, results: Results) -> Experiment:
 
 
 def summarise(arms: Experiment, task_type: str = "") -> list[Row]:
-    if len({tuple(run["seed"] for run in runs) for runs in arms.values()}) > 1:
-        raise InputError(f"in {CSV}, these arms differ in their seeds. Collect them again.")
+    arms = _on_shared_seeds(arms)
+    if len({(runs[0]["split"], runs[0]["task_types"]) for runs in arms.values()}) > 1:
+        raise InputError("these arms played different tasks, so they cannot be paired.")
     evaluations = {}
     for name, runs in arms.items():
         evaluations[name] = [tables_csv.evaluations(run, task_type) for run in runs]
@@ -115,6 +117,14 @@ def summarise(arms: Experiment, task_type: str = "") -> list[Row]:
         row["settings"] = json.loads(row["runs"][0]["settings"])
         row["terms"] = {}  # So figure.save() finds no sweep, and draws only the curves.
     return rows
+
+
+def _on_shared_seeds(arms: Experiment) -> Experiment:
+    seeds_of_arms = [{run["seed"] for run in runs} for runs in arms.values()]
+    shared = set.intersection(*seeds_of_arms)
+    if not shared:
+        raise InputError("these arms have no seed in common, so they cannot be paired.")
+    return {name: [run for run in runs if run["seed"] in shared] for name, runs in arms.items()}
 
 
 def _percent(share: float, sign: str = "") -> str:

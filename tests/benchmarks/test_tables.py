@@ -101,6 +101,19 @@ def test_the_csv_alone_gives_the_comparisons_numbers(comparison, project):
     assert draw(project, "minutes toy: GRPO") == "1.5"
 
 
+def test_arms_are_paired_only_on_shared_seeds_and_tasks(project):
+    results = tables_csv.read(project / tables.CSV)
+    first, second = results["toy"]["GRPO"]
+    results["toy"]["short"] = [second]
+    assert tables.draw("seeds toy: GRPO; short", results) == "1"
+    assert tables.draw("lead toy: short - GRPO", results).startswith("+0.0 ")
+    results["toy"]["unseen"] = [{**first, "split": "valid_unseen"}]
+    with pytest.raises(InputError, match="different tasks"):
+        tables.draw("lead toy: unseen - GRPO", results)
+    with pytest.raises(InputError, match="no seed in common"):
+        tables.draw("lead toy: unseen - short", results)
+
+
 def test_evaluations_and_judged_hints_are_stored_with_their_receipts(tmp_path, monkeypatch):
     monkeypatch.setattr(receipt.subprocess, "call", lambda command: lab(command[3:]) or 0)
     evaluated = tmp_path / "toy/evaluated/start/seed3"
