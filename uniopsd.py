@@ -26,8 +26,9 @@ These are our departures from the authors' code. Skip the list until you have re
 6. --context other_task is our control, since agreement alone does not prove a useful teacher.
    It shows the teacher a win of another task, if the batch has one.
 7. Their additive forms, sign test and skill teacher, all off in the released runs, are left out.
-8. The laptop preset has its own decay_updates, beta and kappa. In the workshop, which is our
-   toy game, it also has a smaller u and a frozen teacher.
+8. Outside the paper preset, decay_updates is two thirds of the run, as the paper's 100 of 150 is.
+9. The laptop preset has its own beta and kappa. In the workshop, which is our toy game, it also
+   has a smaller u, a frozen teacher, and the discount that we tuned for GiGPO.
 grpo.py lists the departures that all scripts share. You need not read it to follow this one.
 
 The method's eleven steps follow in order, and credit() then calls them one after another.
@@ -87,7 +88,7 @@ class Settings(SharedSettings):
     # Our defaults for the tiny model. Its runs are short, and its batches are so small that the
     # paper's κ would leave hindsight almost no weight.
     LAPTOP: ClassVar[dict[str, Any]] = {"beta": 0.7, "kappa": 0.0}
-    LAPTOP_BY_ENV = {"workshop": {"teacher_rate": 0.0, "u": 0.1}}
+    LAPTOP_BY_ENV = {"workshop": {"teacher_rate": 0.0, "u": 0.1, "gamma": 0.85}}
 
     def __post_init__(self) -> None:
         super().__post_init__()

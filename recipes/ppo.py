@@ -41,6 +41,8 @@ class Settings(SharedSettings):
     critic_steps: int = 30  # per update; with 0, every value stays at 0
     critic_rate: float = 0.01  # the critic's learning rate
 
+    LAPTOP_BY_ENV = {"workshop": {"gamma": 0.7, "gae_lambda": 0.4}}  # tuned for the tiny model
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_within(0, 1, "gamma", "gae_lambda", "critic_rate")

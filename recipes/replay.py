@@ -35,6 +35,8 @@ class Settings(SharedSettings):
     replays: int = 32  # the most stored wins that join a batch; 0 is plain GRPO
     replay_advantage: float = 1.0  # of every replayed turn
 
+    LAPTOP_BY_ENV = {"workshop": {"replays": 64}}  # tuned for the tiny model
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_within(0, math.inf, "replays", "replay_advantage")
