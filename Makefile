@@ -7,7 +7,7 @@ run: .venv/core
 	$(BIN)/python graphopd.py --env alfworld --preset laptop
 
 compare: .venv/core
-	$(BIN)/python -m lab compare "GRPO: grpo.py --no-divide-by-std --invalid-penalty 0.1" "GraphOPD: graphopd.py" "SMRC-SD: smrc_sd.py" "UniOPSD: uniopsd.py" --env workshop --preset laptop --out runs/compare
+	$(BIN)/python -m lab compare "GRPO: grpo.py" "GraphOPD: graphopd.py" "SMRC-SD: smrc_sd.py" "UniOPSD: uniopsd.py" --env workshop --preset laptop --out runs/compare
 	$(BIN)/python -m lab report runs/compare/arms/*/seed0 --out runs/compare/credit.html
 
 test: .venv/dev
