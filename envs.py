@@ -193,13 +193,12 @@ class AlfWorld(Env):
     scripted_player = staticmethod(player.decide)
     # Only a run that evaluates on "validation" gives up some official training games for it.
     holds_out_validation = False
-    paths = "straight"  # A run sets this from --paths.
+    has_searching_paths = False  # A run sets this from --paths.
 
     @classmethod
     def from_settings(cls, settings: Any, folder_name: str = "") -> Env:
         env = cls(settings.data, settings.engine)
         env.holds_out_validation = settings.eval_split == "validation"
-        env.paths = settings.paths
         return env
 
     def __init__(self, data: str = "generated", engine: str = "builtin") -> None:
@@ -252,8 +251,8 @@ class AlfWorld(Env):
 
     def reference_path(self, task: Task) -> list[str] | None:
         game = self._games[task.id]
-        if self.paths == "searching":
-            return solver.searching_path(game, task)
+        if self.has_searching_paths:
+            return solver.searching_path(game)
         return solver.reference_path(game)
 
     def reference(self, task: Task) -> Reference | None:

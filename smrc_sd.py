@@ -33,6 +33,8 @@ These are our departures from the authors' code. Skip the list until you have re
 13. In token_loss(), a gap above 20 gives no gradient. In their code it gives one of the wrong sign.
 14. The term includes special tokens, except under the paper preset. Theirs skips them, the end
     token too, so a student can escape the term by ending every reply at once.
+15. On the laptop's generated ALFWorld games, the paths search for the object, and the loss is the
+    exact KL. The authors' paths walk straight to it, and so match no turn at a wrong place.
 grpo.py lists the departures that all scripts share. You need not read it to follow this one.
 """
 
@@ -91,6 +93,13 @@ class Settings(SharedSettings):
     LAPTOP: ClassVar[dict[str, Any]] = {"distill_coef": 0.1}
     LAPTOP_BY_ENV = {
         "workshop": {"distill_coef": 0.3},
+        "alfworld": {  # departure 15
+            "paths": "searching",
+            "loss": "exact",
+            "distill_coef": 1.0,
+            "updates": 12,  # These take as long as 36 of GRPO's.
+            "eval_every": 6,
+        },
         "python": {"distill_coef": 0.01},  # This teacher miscopies numbers, so 0.1 does harm.
     }
 

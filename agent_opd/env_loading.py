@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 from agent_opd import console, footprints, matchers
@@ -17,7 +17,7 @@ from agent_opd.rng import RngState
 from agent_opd.rollout.user_env import build_user_env
 from agent_opd.user_files import import_file, shipped_or_own
 from agent_opd.worlds import ENV_VERSION
-from envs import BUILT_IN, Env
+from envs import BUILT_IN, AlfWorld, Env
 
 # An environment that lacks one of these members gets its family's rule, or else the generic one.
 # ALFWorld's are None here, because they stand in the scripts, as the papers' worked example.
@@ -62,6 +62,8 @@ def make_env(settings: Any, folder_name: str = "") -> Env:
     if settings.env_version != ENV_VERSION:
         env.rules_version = settings.env_version
     env.exact_actions = settings.exact_actions
+    if settings.paths == "searching":
+        cast(AlfWorld, env).has_searching_paths = True
     return env
 
 
@@ -76,7 +78,8 @@ def _make_user_env(cls: type[Env], settings: Any, folder_name: str) -> Env:
         build = partial(cls, **arguments)
         if is_new_run:
             where = f"on {cls.__name__}, which has its own __init__() and no from_settings()"
-            settings.require_defaults(where, "engine", *settings.FLAGS_OF_ONE_ENV)
+            of_init = [name for name in settings.FLAGS_OF_ONE_ENV if name != "paths"]
+            settings.require_defaults(where, "engine", *of_init)
 
     path, _ = file_and_class(settings.env)
     return build_user_env(cls, build, copy.copy(_rng_after_import[path]), is_new_run)

@@ -78,7 +78,8 @@ def test_uniopsd_is_gigpo_only_without_its_teacher(tmp_path):
     as_uniopsd = {"gigpo": True, "gamma": 1, "divide_by_std": False}
     gigpo = train_with_untied_groups(grpo, tmp_path / "gigpo", **as_uniopsd)
     assert distance(train(uniopsd, tmp_path / "off", **LEARNS, weights="no_teacher"), gigpo) < 1e-7
-    assert distance(train(uniopsd, tmp_path / "on", **LEARNS), gigpo) > 1e-5
+    with_teacher = train(uniopsd, tmp_path / "on", **LEARNS, decay_updates=10)
+    assert distance(with_teacher, gigpo) > 1e-5
 
 
 @pytest.mark.parametrize(

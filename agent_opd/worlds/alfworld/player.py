@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from agent_opd.errors import InputError
+
 _APPLIANCES = {"cool": "fridge", "heat": "microwave", "clean": "sinkbasin"}
 _TREAT = "(?:clean|heat|cool)"
 # This finds the object and the target in a sentence such as "put a hot apple in shelf."
@@ -37,7 +39,10 @@ def decide(
     if not recent:
         recent = [""]
     named = _OBJECT_AND_TARGET.search(task.text)
-    assert named, task.text
+    if not named:
+        raise InputError(
+            f"the scripted player knows only ALFWorld's own wording, not {task.text!r}"
+        )
     thing, target = named.groups()
 
     if _first_offered(offered, rf"examine {thing} \d+"):  # Only what is held can be examined.

@@ -5,7 +5,7 @@ object. A *searching* path is the scripted player's, who knows only what an agen
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from types import SimpleNamespace
 
 from agent_opd.worlds.alfworld import player
 from agent_opd.worlds.alfworld.games import Game
@@ -28,10 +28,10 @@ def reference_path(game: Game) -> list[str] | None:
     return _play_until_won(twin, _solve_delivery(twin))
 
 
-def searching_path(game: Game, task: Any) -> list[str] | None:
-    """Return the scripted player's path for an envs.Task or, if that loses, the straight one."""
+def searching_path(game: Game) -> list[str] | None:
+    """Return the scripted player's path or, if that loses, the straight one."""
     twin = Twin(game)
-    return _play_until_won(twin, _ask_player(twin, task)) or reference_path(game)
+    return _play_until_won(twin, _ask_player(twin)) or reference_path(game)
 
 
 def _play_until_won(twin: Twin, commands: Iterable[str]) -> list[str] | None:
@@ -48,7 +48,8 @@ def _play_until_won(twin: Twin, commands: Iterable[str]) -> list[str] | None:
 # `twin` always shows the current state.
 
 
-def _ask_player(twin: Twin, task: Any) -> Iterator[str]:
+def _ask_player(twin: Twin) -> Iterator[str]:
+    task = SimpleNamespace(text=twin.game.sentence, type=twin.game.task_type)
     seen = []
     for _ in range(_LONGEST_SEARCH):
         seen.append(twin.text)

@@ -41,3 +41,18 @@ def test_a_student_who_obeys_the_matcher_on_a_searching_path_searches_and_wins()
             seen.append(env.step(action))
         assert seen[-1].won
     assert opened_in_vain > 10  # A straight path never does that.
+
+
+def test_a_subclass_with_its_own_init_gets_the_paths_that_the_run_records(tmp_path):
+    file = tmp_path / "house.py"
+    file.write_text(
+        "from envs import AlfWorld\n"
+        "class House(AlfWorld):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+    )
+    lengths = {}
+    for paths in ("straight", "searching"):
+        env = make_env(make_settings(smrc_sd.Settings, env=f"{file}:House", paths=paths))
+        lengths[paths] = sum(len(env.reference(task).actions) for task in env.tasks("test")[:9])
+    assert lengths["searching"] > lengths["straight"]
