@@ -79,7 +79,7 @@ alfworld() {
   compare graphopd "large steps: grpo.py" "GraphOPD: graphopd.py" "${of_graphopd[@]}" "${flags[@]}" --seeds 5
   compare smrc "SMRC-SD: $searching --distill-coef 1" "${of_smrc[@]}" "${flags[@]}" --seeds 10
   compare controls "other path: $searching --distill-coef 1 --path other_task" \
-    "straight: smrc_sd.py --paths straight --loss exact --distill-coef 1" "${of_smrc[@]}" "${flags[@]}" --seeds 5
+    "${of_smrc[@]}" "${flags[@]}" --seeds 5
   for seed in 200 201 202 203 204; do
     once imitator$seed warmstart --env alfworld --model tiny --no-reading --seed $seed
     once evaluated/imitation/seed$seed evaluate --env alfworld --model "$out/imitator$seed" --seed $seed

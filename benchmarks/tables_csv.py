@@ -4,7 +4,8 @@ An *experiment* is a folder. Each of these in it gives rows:
 
     comparison.json, at any depth     the training runs of a `lab compare`
     evaluated/ARM/seedN/              the --out of a `lab evaluate`
-    judged/ARM/ or judged/ARM.json    the --out of a `lab teacher` or a `lab audit`
+    judged/ARM/                       the --out of a `lab teacher`
+    judged/audit*.json                the --out of a `lab audit`
 
 The less obvious columns are:
 
@@ -163,7 +164,7 @@ def _judged(folder: Path) -> list[Record]:
         row.update(split=result["split"], tasks=figures["tasks"], figures=_as_json(figures))
         rows.append(row)
 
-    for file in sorted(folder.glob("judged/*.json")):
+    for file in sorted(folder.glob("judged/audit*.json")):
         audit = json.loads(file.read_bytes())
         del audit["episodes"]
         row = _origin(file.stem, {"seed": audit["seed"]}, _receipts(file))

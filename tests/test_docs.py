@@ -23,7 +23,7 @@ from agent_opd.env_loading import make_env
 from agent_opd.settings import Settings
 from benchmarks import hint_rule, tables_csv
 from lab import evaluate, play, teacher
-from lab.__main__ import main as lab
+from lab.compare import command
 from lab.compare.command import split_name
 from recipes import dapo, graphgpo, opd, ppo, replay, rlsd, skill_sd, vine
 from tests.helpers import ROOT, SCRIPTS, make_episode, make_turn
@@ -184,26 +184,28 @@ def test_the_pages_environment_keeps_case_and_has_a_graph(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
-def test_the_results_tables_exist_and_their_comparisons_parse(tmp_path, monkeypatch, capsys):
+def test_the_results_script_makes_the_arms_of_the_csv(tmp_path, monkeypatch):
     script = ROOT / "benchmarks" / "results.sh"
-    tables = re.findall(r"\*\*`([\w-]+)`\*\*", read(ROOT / "docs" / "results.md"))
-    assert set(tables) == set(re.findall(r"^  ([\w-]+)\)", read(script), re.MULTILINE))
+    experiments = re.findall(r"\*\*`([\w-]+)`\*\*", read(ROOT / "docs" / "results.md"))
+    assert set(experiments) == set(tables_csv.read(ROOT / "benchmarks" / "results.csv"))
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
     echoing = 'python() { printf "%s\\t" "$@"; echo; }; source "$0"'
-    printed = subprocess.check_output(["bash", "-c", echoing, script, *tables], text=True)
+    printed = subprocess.check_output(["bash", "-c", echoing, script, *experiments], text=True)
     called = [line.rstrip().split("\t") for line in printed.splitlines()]
-    comparisons = [words[2:] for words in called if words[2] == "compare"]
-    for words in comparisons:
-        lab([*words, "--commands", "--model", "tiny", "--data", "generated"])
-    without_comparison = {"imitation", "reading", "audit"}
-    assert len(comparisons) == len(set(tables) - without_comparison)
-    assert len(capsys.readouterr().out.splitlines()) > len(comparisons)
 
-    # The script makes every experiment of the CSV.
-    collected = [
-        split_name(word) for words in called if words[2] == "collect" for word in words[3:]
-    ]
-    names = {name or folder.rpartition("/")[2] for name, folder in collected}
-    assert set(tables_csv.read(ROOT / "benchmarks" / "results.csv")) <= names
+    # Each arm that the script trains is an arm of the CSV, and each of the CSV's is made.
+    results = tables_csv.read(ROOT / "benchmarks" / "results.csv")
+    made = {experiment: set() for experiment in experiments}
+    for words in called:
+        _runs, _results, experiment, *folders = words[-1].split("/")
+        if words[2] == "compare":
+            options, flags = command._parse([*words[3:], "--model", "tiny", "--data", "generated"])
+            named = [split_name(arm) for arm in options.arms]
+            made[experiment] |= {
+                arm.name for arm in command.build_arms(named, flags, options.sweep)
+            }
+        elif folders and folders[0] in ("evaluated", "judged"):
+            made[experiment].add(folders[1].removesuffix(".json"))
+    assert made == {experiment: set(arms) for experiment, arms in results.items()}
