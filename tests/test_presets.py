@@ -104,7 +104,7 @@ def test_a_scripts_default_beats_every_preset_but_not_a_flag():
 def test_a_run_says_where_the_preset_replaced_a_scripts_default(tmp_path, capsys):
     train(smrc_sd, tmp_path, env="workshop")
     assert "--distill-coef 0.3 (not 0.01)" in capsys.readouterr().out
-    flagged = small(smrc_sd.Settings, env="workshop", distill_coef=0.3)
+    flagged = small(smrc_sd.Settings, env="workshop", distill_coef=0.7)
     assert "--distill-coef" not in describe_defaults(flagged)
 
 

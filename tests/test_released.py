@@ -61,9 +61,11 @@ def upgraded(script, folder, name="my_rule.py"):
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
 def test_a_copy_of_a_released_script_learns_what_todays_does(script, tmp_path):
     copied = upgraded(RELEASED / "scripts" / f"{script.__name__}.py", tmp_path)
-    authors_mask = {"skip_special_tokens": True} if script is smrc_sd else {}
+    as_released = {}
+    if script is smrc_sd:
+        as_released = {"skip_special_tokens": True, "paths": "straight", "loss": "sampled"}
     sizes = ON_ALFWORLD if script in (graphopd, smrc_sd) else QUICK
-    todays = train(script, tmp_path / "todays", **sizes, **authors_mask)
+    todays = train(script, tmp_path / "todays", **sizes, **as_released)
     assert read_log(tmp_path / "todays")[-1]["train/tied_share"] < 1  # There was a signal to learn.
     used = read_config(tmp_path / "todays")["settings"]
     same = {name: used[name] for name in vars(copied.Settings()) if name != "out"}
