@@ -43,7 +43,7 @@ class Settings(SharedSettings):
     omega: float = 1.0  # the weight of GiGPO's step advantage
     similarity: float | None = None  # observations this much alike share an anchor; None is exact
 
-    # Other defaults, by environment. The second is ours, tuned for the tiny model.
+    # Other defaults, by environment. LAPTOP_BY_ENV is ours, and was tuned for the tiny model.
     BY_ENV: ClassVar[dict[str, dict[str, Any]]] = {"searchqa": {"similarity": 0.9}}
     LAPTOP_BY_ENV = {"workshop": {"gamma": 0.85}}
 

@@ -33,8 +33,9 @@ These are our departures from the authors' code. Skip the list until you have re
 13. In token_loss(), a gap above 20 gives no gradient. In their code it gives one of the wrong sign.
 14. The term includes special tokens, except under the paper preset. Theirs skips them, the end
     token too, so a student can escape the term by ending every reply at once.
-15. On the laptop's generated ALFWorld games, the paths search for the object, and the loss is the
-    exact KL. The authors' paths walk straight to it, and so match no turn at a wrong place.
+15. On the laptop's generated ALFWorld games, the loss is the exact KL, and the paths search for the
+    task's object. The authors' paths walk straight to that object, so a turn that the student
+    spends looking in another place never matches.
 grpo.py lists the departures that all scripts share. You need not read it to follow this one.
 """
 
@@ -213,10 +214,11 @@ def match_alfworld(reference: Reference, seen: list[Observation], actions: list[
     if not fitting:
         return near_miss(agreements)  # Its position is None.
     furthest = max(fitting)
-    # A signature ignores what is open, so a path that searches would leave a drawer unopened.
-    # We step back to the "open" while the student can still take it. Straight paths never need to.
-    if furthest - 1 in fitting and path[furthest - 1].startswith("open "):
-        furthest -= 1
+    # A signature ignores what is open. So at a closed drawer, a path that searches fits both before
+    # and after its "open", and we take the earlier position. A straight path never fits at both.
+    previous = furthest - 1
+    if previous in fitting and path[previous].startswith("open "):
+        furthest = previous
     return Match(
         position=furthest,
         candidates=[admissible[plain_text(path[furthest])]],

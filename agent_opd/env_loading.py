@@ -78,8 +78,9 @@ def _make_user_env(cls: type[Env], settings: Any, folder_name: str) -> Env:
         build = partial(cls, **arguments)
         if is_new_run:
             where = f"on {cls.__name__}, which has its own __init__() and no from_settings()"
-            of_init = [name for name in settings.FLAGS_OF_ONE_ENV if name != "paths"]
-            settings.require_defaults(where, "engine", *of_init)
+            # Such a class would ignore these flags. Only --paths reaches it, through make_env().
+            ignored = [name for name in settings.FLAGS_OF_ONE_ENV if name != "paths"]
+            settings.require_defaults(where, "engine", *ignored)
 
     path, _ = file_and_class(settings.env)
     return build_user_env(cls, build, copy.copy(_rng_after_import[path]), is_new_run)

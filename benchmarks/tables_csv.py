@@ -11,11 +11,11 @@ The less obvious columns are:
 
     start, success   the share of tasks won before and after training, in %
     curve            UPDATE=SUCCESS for each evaluation
-    cpu_seconds      what the command took; for an evaluation, what making its model took too
+    cpu_seconds      the command's CPU time; an evaluation's includes the warm start of its model
     task_types       how many tasks each type has, in the order that `outcomes` uses
     outcomes         UPDATE=BITS for each evaluation: a bit per task, 1 for a win, in hexadecimal
     data, weights    the run's fingerprints of its tasks and its starting weights
-    figures          what `lab teacher` or `lab audit` found; those play for no success
+    figures          what `lab teacher` or `lab audit` found, since neither measures success
 
 Figures of success are computed from `outcomes`. The first three columns above repeat it for people.
 """
@@ -102,7 +102,7 @@ def collect(folders: dict[str, Path], file: Path) -> None:
     for experiment, folder in folders.items():
         if not re.fullmatch(r"\w[\w.-]*", experiment):
             raise InputError(f'name the experiment in one word, as in "workshop: {folder}".')
-        rows = [*_trained(folder), *_evaluated(folder), *_judged(folder)]
+        rows = [*_trained(folder), *_evaluated(folder), *_judged_hints(folder), *_audits(folder)]
         if not rows:
             raise InputError(f"{folder} has no results. Repeat its `lab compare`.")
         for row in rows:
@@ -117,7 +117,7 @@ def collect(folders: dict[str, Path], file: Path) -> None:
     atomic_files.write_texts(file.parent, {file.name: text.getvalue()})
 
 
-# The three kinds of row.
+# The four kinds of row.
 
 
 def _trained(folder: Path) -> list[Record]:
@@ -154,7 +154,7 @@ def _evaluated(folder: Path) -> list[Record]:
     return rows
 
 
-def _judged(folder: Path) -> list[Record]:
+def _judged_hints(folder: Path) -> list[Record]:
     rows = []
     for file in sorted(folder.glob("judged/*/teacher.json")):
         result = json.loads(file.read_bytes())
@@ -163,7 +163,11 @@ def _judged(folder: Path) -> list[Record]:
         row = _origin(file.parent.name, result["settings"], _receipts(file.parent))
         row.update(split=result["split"], tasks=figures["tasks"], figures=_as_json(figures))
         rows.append(row)
+    return rows
 
+
+def _audits(folder: Path) -> list[Record]:
+    rows = []
     for file in sorted(folder.glob("judged/audit*.json")):
         audit = json.loads(file.read_bytes())
         del audit["episodes"]

@@ -105,7 +105,8 @@ def _requested_arms(request: str, results: Results) -> Experiment:
 
 def summarise(arms: Experiment, task_type: str = "") -> list[Row]:
     arms = _on_shared_seeds(arms)
-    if len({(runs[0]["split"], runs[0]["task_types"]) for runs in arms.values()}) > 1:
+    task_sets = {(runs[0]["split"], runs[0]["task_types"]) for runs in arms.values()}
+    if len(task_sets) > 1:
         raise InputError("these arms played different tasks, so they cannot be paired.")
     evaluations = {}
     for name, runs in arms.items():
@@ -156,9 +157,11 @@ def _hours(results: Results) -> str:
 
 def _correlation(request: str, results: Results) -> str:
     request, _, rule = request.rpartition("/")
-    ((run,),) = _requested_arms(request, results).values()
+    (runs,) = _requested_arms(request, results).values()
+    (run,) = runs  # An audit is one arm with one row.
     estimate = json.loads(run["figures"])["scores"][rule]["spearman"]
-    return "{mean:z.2f} ({low:z.2f} to {high:z.2f})".format(**estimate).replace("-", "−")
+    text = "{mean:z.2f} ({low:z.2f} to {high:z.2f})".format(**estimate)
+    return text.replace("-", "−")
 
 
 def _table(rows: list[Row]) -> str:

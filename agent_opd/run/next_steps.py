@@ -52,11 +52,18 @@ def against_grpo(folder: RunFolder, settings: Settings, script: Path) -> str:
 
 def _measured_grpo(config: Record, settings: Settings) -> Record | None:
     """Return what grpo.py gained with its defaults, if this run had its own script's defaults."""
-    ignored = {"seed", "dtype", *METHOD_SETTINGS, *run_config.INCIDENTAL}
-    unlike_grpo = set(_changed(Settings, settings)) - ignored
-    tuned_for_script = _TUNED - set(_changed(type(settings), settings))
-    if settings.preset != "laptop" or unlike_grpo - tuned_for_script:
+    if settings.preset != "laptop":
         return None
+
+    # The run may differ from GRPO's in two ways: in settings that leave the comparison fair, and
+    # in those of _TUNED, as long as it kept its own script's defaults for them.
+    harmless = {"seed", "dtype", *METHOD_SETTINGS, *run_config.INCIDENTAL}
+    changed_by_user = set(_changed(type(settings), settings))
+    allowed = harmless | (_TUNED - changed_by_user)
+    unlike_grpo = set(_changed(Settings, settings))
+    if not unlike_grpo <= allowed:
+        return None
+
     for entry in json.loads(GRPO_GAINS.read_bytes()):
         # These two are the fingerprints of the tasks and of the starting weights.
         if entry["data"] == config["data"] and entry["start"] == config["start"]:
