@@ -47,6 +47,7 @@ class Play(Settings):
         "warm_batches",
         "group_size",
         "temperature",
+        "paths",
         *play_settings.PLAYING_FLAGS,
     )
 

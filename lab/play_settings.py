@@ -31,7 +31,6 @@ PLAYING_FLAGS = (
     "rollout_batch",
     "env_seconds",
     "engine",
-    "paths",
     "goals",
     "split_by",
     "retriever",

@@ -13,7 +13,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from typing import Any, ClassVar
 
@@ -30,7 +30,7 @@ from agent_opd.run.credit_tools import Tools, frozen_policy
 from agent_opd.settings import Settings
 from agent_opd.user_files import is_tiny, user_path
 from common import Policy, Turn
-from envs import Env, Task
+from envs import Task
 from lab import play_settings
 from lab.compare import secret_flags
 from lab.first_state import first_state
@@ -86,22 +86,25 @@ def teacher(settings: Check) -> dict[str, Any]:
     with ExitStack() as stack:
         if settings.out:
             stack.enter_context(atomic_files.new_folder(folder))
-        env = make_env(settings)
+        # A rule is judged on the kind of reference path that it trains with.
+        kinds = {rule.settings.paths for rule in rules.values()}
+        envs = {paths: make_env(replace(settings, paths=paths)) for paths in kinds}
         policy = frozen_policy(settings, choose_device(settings.device))
-        trial = Trial(env, policy, settings.tasks)
+        trials = {paths: Trial(env, policy, settings.tasks) for paths, env in envs.items()}
+        (split,) = {trial.split for trial in trials.values()}
         console.say(
             f"The chance that {settings.model} prefers the right action to a wrong one, on "
-            f"{trial.split} tasks of {settings.env}. Intervals are 95%, over tasks."
+            f"{split} tasks of {settings.env}. Intervals are 95%, over tasks."
         )
 
         results = {}
         for label, rule in rules.items():
-            results[label] = _judge(label, rule, trial, env, policy, settings)
+            results[label] = _judge(label, rule, trials[rule.settings.paths], policy, settings)
             console.say(_describe(label, results[label]))
 
         flags = play_settings.recorded_flags(policy.settings)
         flags["scripts"] = list(rules)  # The labels hold no secrets.
-        content = {"split": trial.split, "settings": flags, "scripts": results}
+        content = {"split": split, "settings": flags, "scripts": results}
         if settings.out:
             atomic_files.write_texts(folder, {"teacher.json": json.dumps(content, indent=1) + "\n"})
             console.say(f"The results are in {folder}")
@@ -132,9 +135,9 @@ def _load_rule(command: str, settings: Check) -> Rule:
     return Rule(script, rule_settings)
 
 
-def _hints_of(rule: Rule, trial: Trial, env: Env, policy: Policy) -> dict[Turn, Hint]:
+def _hints_of(rule: Rule, trial: Trial, policy: Policy) -> dict[Turn, Hint]:
     parallel.seed(rule.settings.seed)  # One rule's random draws must not depend on another's.
-    tools = Tools(env, policy, rule.settings)
+    tools = Tools(trial.env, policy, rule.settings)
     state = first_state(rule.script, tools, stored={})
     hints, _credits, state = note_hints(rule, trial.batch, state, tools)
     if not hints:  # A rule that speaks from its memory of earlier updates needs a second one.
@@ -221,12 +224,10 @@ def _figures(trial: Trial, chances: dict[Turn, dict[str, float]]) -> dict[str, A
     return figures
 
 
-def _judge(
-    label: str, rule: Rule, trial: Trial, env: Env, policy: Policy, settings: Check
-) -> dict[str, Any]:
+def _judge(label: str, rule: Rule, trial: Trial, policy: Policy, settings: Check) -> dict[str, Any]:
     """Return one script's part of teacher.json."""
     rng = random.Random(settings.seed)
-    hints = _hints_of(rule, trial, env, policy)
+    hints = _hints_of(rule, trial, policy)
     drawn = _draw_turns(trial, hints, settings.states, rng)
     conditions = _conditions(drawn, hints, rng)
     chances = {}

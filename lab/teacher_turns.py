@@ -55,7 +55,7 @@ class Trial:
     """Holds the `batch` of written episodes, and the `choices` at those turns that offer one."""
 
     def __init__(self, env: Env, policy: Policy, task_count: int) -> None:
-        self._env = env
+        self.env = env
         self._policy = policy
         self._settings = settings = policy.settings
         self._rng = random.Random(settings.seed)
@@ -79,7 +79,7 @@ class Trial:
         self._add_logprobs()
 
     def _add_group(self, task: Task) -> None:
-        pool = EnvPool(self._env, self._settings.env_seconds)
+        pool = EnvPool(self.env, self._settings.env_seconds)
         reference, skills = pool.reference_and_skills(task)
         if not reference:
             return
@@ -144,7 +144,7 @@ class Trial:
     ) -> Episode:
         """Return a new episode of the same group, which takes `actions` and then `further` ones."""
         episode = replace(like, turns=[])
-        with EnvPool(self._env, self._settings.env_seconds) as pool:
+        with EnvPool(self.env, self._settings.env_seconds) as pool:
             (now,) = pool.reset({episode: episode.task})
             for index, action in enumerate([*actions, *further]):
                 is_optional = index >= len(actions) and action in only_if_offered
@@ -208,7 +208,7 @@ class Trial:
 
     def _with_reply(self, turn: Turn, thought: str, action: str) -> Turn:
         chat = self._policy.chat
-        reply = reply_for(self._env, action, thought, chat.prefill)
+        reply = reply_for(self.env, action, thought, chat.prefill)
         reply_ids = [*chat.encode(reply), chat.end_id]
         return replace(turn, reply_ids=reply_ids, reply=reply, action=action)
 

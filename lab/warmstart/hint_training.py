@@ -35,6 +35,8 @@ def teach(start: Policy, rules: dict[str, Rule], settings: Settings, steps: int)
     on_walks = settings.env == "workshop"
     if on_walks:
         settings = replace(settings, data="walks")
+    if any(rule.settings.paths == "searching" for rule in rules.values()):
+        settings = replace(settings, paths="searching")  # A hint with such a path is far longer.
     env = make_env(settings)
     turn_count = _HINTS_PER_STEP * steps
     console.say(

@@ -127,3 +127,10 @@ def test_tasks_without_paths_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="reference path"):
         lab(["teacher", *FLAGS, "--out", str(tmp_path / "check")])
     assert not (tmp_path / "check").exists()
+
+
+def test_each_script_is_judged_on_the_paths_that_it_trains_with():
+    scripts = ["smrc_sd.py", "smrc_sd.py --paths searching", "smrc_sd.py --paths straight"]
+    flags = ["--env", "alfworld", "--preset", "laptop", "--tasks", "4", "--scripts", *scripts]
+    default, searching, straight = teacher.teacher(teacher.parse(flags))["scripts"].values()
+    assert default["chance"] == searching["chance"] != straight["chance"]

@@ -213,3 +213,15 @@ def test_scripts_refuse_a_pretrained_model_and_the_flags_of_imitation(models, tm
         warmstart(model=models["qwen3"], **options)
     with pytest.raises(UnusedFlag, match="--no-reading has no effect with --scripts"):
         warmstart(reading=False, **options)
+
+
+@pytest.mark.parametrize("script, searches", [("smrc_sd.py", True), ("sdar.py", False)])
+def test_hints_are_taught_on_the_paths_that_the_script_trains_with(
+    tmp_path, monkeypatch, script, searches
+):
+    def stop_with_paths(_rules, _policy, env, *_):
+        raise InputError(f"searches: {env.has_searching_paths}")
+
+    monkeypatch.setattr("lab.warmstart.hint_training.HintLessons", stop_with_paths)
+    with pytest.raises(InputError, match=f"searches: {searches}"):
+        warmstart(env="alfworld", scripts=(script,), eval_tasks=2, out=str(tmp_path / "reader"))
