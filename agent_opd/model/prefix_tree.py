@@ -127,12 +127,12 @@ def _build_tree(model: Any, sequences: list[list[int]]) -> _Tree:
 
 def _mask(last_descendant: Tensor) -> Tensor:
     """Build the [R, 1, L, L] mask under which a token sees only itself and its ancestors."""
-    place = torch.arange(last_descendant.numel(), device=last_descendant.device)
-    place = place.view_as(last_descendant)  # [R, L]
-    query = place[:, None, :, None]
-    key = place[:, None, None, :]
-    is_ancestor = (key <= query) & (query <= last_descendant[:, None, None, :])
-    return torch.where(is_ancestor, 0.0, -torch.inf)
+    row_length = last_descendant.shape[1]
+    key = torch.arange(row_length, device=last_descendant.device)  # [L] the columns of a row
+    query = key[:, None]  # [L, 1]
+    causal = torch.where(key <= query, 0.0, -torch.inf)  # [L, L], the same for every row
+    branch_end = last_descendant[:, None, None, :] % row_length  # [R, 1, 1, L], as a column
+    return torch.where(query <= branch_end, causal, -torch.inf)
 
 
 def _cheapest_layout(lengths: list[int], shared_lengths: list[int], hidden_size: int) -> _Layout:
