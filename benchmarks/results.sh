@@ -114,9 +114,46 @@ official() {
   done
 }
 
+official-smrc() {  # Each method gets four trials with seed 50, and its best then has seeds from 200.
+  local on_games=(--env alfworld --data "$games")
+  local start=(--model models/alfworld-real)
+  local reader=(--model "$out/reader")
+  once reader warmstart "${on_games[@]}" "${start[@]}" --scripts "smrc_sd.py --paths searching"
+
+  local flags=("${on_games[@]}" --kl-coef 0 --entropy-coef 0)
+  local trial=("${flags[@]}" --eval-split validation --first-seed 50 --seeds 1 --updates 24 --eval-every 12)
+  local small=(--tasks-per-update 16 --group-size 4)
+  local large=(--tasks-per-update 32 --group-size 4 --minibatch-turns 1024)
+  compare grpo1 "GRPO 1: grpo.py" "${trial[@]}" "${start[@]}" --learning-rate 2e-4 "${small[@]}"
+  compare grpo2 "GRPO 2: grpo.py" "${trial[@]}" "${start[@]}" --learning-rate 2e-4 "${large[@]}"
+  compare grpo3 "GRPO 3: grpo.py" "${trial[@]}" "${start[@]}" --learning-rate 5e-4 "${large[@]}"
+  compare grpo4 "GRPO 4: grpo.py" "${trial[@]}" "${reader[@]}" --learning-rate 2e-4 "${large[@]}"
+  trial+=("${reader[@]}")
+  compare smrc1 "SMRC-SD 1: $searching --distill-coef 1" "${trial[@]}" --learning-rate 5e-4 "${small[@]}"
+  compare smrc2 "SMRC-SD 2: $searching --distill-coef 30" "${trial[@]}" --learning-rate 5e-4 \
+    --tasks-per-update 32 --group-size 2 --minibatch-turns 128
+  compare smrc3 "SMRC-SD 3: $searching --distill-coef 1 --teacher-rate 0.05" "${trial[@]}" \
+    --learning-rate 3e-4 "${small[@]}" --minibatch-turns 512
+  local fading="$searching --distill-coef 1 --fade-updates 24"
+  compare smrc4 "SMRC-SD 4: $fading" "${trial[@]}" --learning-rate 2e-4 "${large[@]}"
+
+  flags+=("${reader[@]}" --learning-rate 2e-4 "${large[@]}" --eval-every 24 --first-seed 200 --seeds 3)
+  compare smrc "SMRC-SD: $fading" "${flags[@]}" --updates 24
+  compare grpo "GRPO: grpo.py" "${flags[@]}" --updates 72
+}
+
+real-teachers() {  # Each task gives two turns. With --routing all, unmatched turns get a hint too.
+  for size in 135M 360M 1.7B; do
+    local judge=(teacher --env alfworld --data "$games" --model HuggingFaceTB/SmolLM2-$size-Instruct --tasks 100)
+    once judged/SMRC-SD-$size "${judge[@]}" --scripts "smrc_sd.py --routing all"
+    once judged/UniOPSD-$size "${judge[@]}" --scripts uniopsd.py
+  done
+}
+
 for experiment in "$@"; do
   case "$experiment" in
-  tuning | workshop | hint | hint-again | alfworld-tuning | alfworld | other-environments | official)
+  tuning | workshop | hint | hint-again | alfworld-tuning | alfworld | other-environments | official | \
+    official-smrc | real-teachers)
     out="${OUT:-runs/results}/$experiment"
     "$experiment"
     python -m benchmarks.tables collect "$out" ;;

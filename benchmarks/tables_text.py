@@ -12,6 +12,7 @@ A request has a kind, an experiment and its arms. Without arms, it has all of th
     plot             the same arms' curves, drawn to the file of the <img> between the comments
     tuning           a row per method, from arms such as "GiGPO 3", with the best in bold
     hints            a table of what `lab teacher` found for each arm
+    reading          "A/control": the lead of that arm's hint over the control, on matched turns
     correlation      "A/rule": what `lab audit` found for that rule, with the interval
     hours            the CPU hours of the whole file; it needs no experiment
 
@@ -23,6 +24,7 @@ import json
 import re
 import statistics
 
+from agent_opd.console import Record
 from agent_opd.errors import InputError
 from benchmarks import tables_csv
 from benchmarks.tables_csv import CSV, Experiment, Results
@@ -38,6 +40,8 @@ def draw(request: str, results: Results) -> str:
         return _hours(results)
     if kind == "hints":
         return _hints_table(_requested_arms(request, results))
+    if kind == "reading":
+        return _reading(request, results)
     if kind == "correlation":
         return _correlation(request, results)
 
@@ -155,11 +159,22 @@ def _hours(results: Results) -> str:
     return f"{sum(seconds.values()) / 3600:.1f}"
 
 
+def _judged_figures(request: str, results: Results) -> Record:
+    """Return what `lab teacher` or `lab audit` found. Each makes one arm with one row."""
+    (runs,) = _requested_arms(request, results).values()
+    (run,) = runs
+    return json.loads(run["figures"])
+
+
+def _reading(request: str, results: Results) -> str:
+    request, _, control = request.rpartition("/")
+    lead = _judged_figures(request, results)["matched"]["lead"][control]
+    return _difference(Estimate(*lead)._asdict())
+
+
 def _correlation(request: str, results: Results) -> str:
     request, _, rule = request.rpartition("/")
-    (runs,) = _requested_arms(request, results).values()
-    (run,) = runs  # An audit is one arm with one row.
-    estimate = json.loads(run["figures"])["scores"][rule]["spearman"]
+    estimate = _judged_figures(request, results)["scores"][rule]["spearman"]
     text = "{mean:z.2f} ({low:z.2f} to {high:z.2f})".format(**estimate)
     return text.replace("-", "−")
 

@@ -129,6 +129,7 @@ def test_evaluations_and_judged_hints_are_stored_with_their_receipts(tmp_path, m
     lead = 100 * figures["lead"]["no hint"][0]
     line = f"| path | {figures['turns']} matched | {chance:.1f} | {lead:+.1f} ("
     assert draw(tmp_path, "hints toy: path").splitlines()[-1].startswith(line)
+    assert draw(tmp_path, "reading toy: path/no hint").startswith(f"{lead:+.1f} (")
 
     (row,) = tables_csv.read(tmp_path / tables.CSV)["toy"]["start"]
     assert row["command"] == "lab evaluate --env workshop --eval-tasks 30 --seed 3 --out seed3"
