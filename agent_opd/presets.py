@@ -102,9 +102,9 @@ LAPTOP_REAL_DATA: Table = {
     "tasks_per_update":  (8,            12,         16,         16,         8,           8),
     "max_turns":         (25,           ...,        ...,        ...,        ...,         ...),
     "minibatch_turns":   64,
-    # Real pages and passages make long prompts, and attention's memory grows with their square.
-    "rollout_batch":     (...,          16,         16,         ...,        ...,         ...),
-    "micro_batch":       (32,           8,          8,          32,         32,          32),
+    # Real pages, passages and tool output make long prompts, and memory grows with their square.
+    "rollout_batch":     (...,          16,         16,         16,         ...,         ...),
+    "micro_batch":       (32,           8,          8,          8,          32,          32),
     "max_new_tokens":    16,
     "kl_coef":           0.01,
     "warmup_updates":    0,

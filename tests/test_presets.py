@@ -232,3 +232,12 @@ def test_the_gpu_preset_trains_and_stores_only_adapters(
     weights = [tensor for name, tensor in stored.items() if name.startswith("weight/")]
     assert weights and all(weight.any() for weight in weights)
     assert read_log(tmp_path)[1]["train/skipped_share"] == 0
+
+
+@pytest.mark.parametrize("env", ["webshop", "searchqa", "python"])
+@pytest.mark.parametrize("model", ["tiny", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_the_longest_real_prompts_fit_a_laptop(env, model, tmp_path):
+    settings = make_settings(Settings, preset="laptop", env=env, model=model, data=str(tmp_path))
+    prompts_at_once = max(settings.rollout_batch, settings.micro_batch)
+    mask_bytes = prompts_at_once * settings.max_prompt_tokens**2 * 4
+    assert mask_bytes <= 2**30
