@@ -102,7 +102,8 @@ LAPTOP_REAL_DATA: Table = {
     "tasks_per_update":  (8,            12,         16,         16,         8,           8),
     "max_turns":         (25,           ...,        ...,        ...,        ...,         ...),
     "minibatch_turns":   64,
-    # Real pages, passages and tool output make long prompts, and memory grows with their square.
+    # Real pages, passages and tool output make long prompts. Attention's memory grows with the
+    # square of a prompt's length, so these environments read fewer prompts at a time.
     "rollout_batch":     (...,          16,         16,         16,         ...,         ...),
     "micro_batch":       (32,           8,          8,          8,          32,          32),
     "max_new_tokens":    16,

@@ -19,13 +19,14 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-# A run repeats one update. So only the first command grows in length, and the others in batch size.
+# All updates of a run cost about the same. So only the first command below gets more updates. The
+# other training commands run a single update, and get more tasks in it.
 ONE_UPDATE = "--preset laptop --updates 1 --eval-tasks 8 --seed 7 --out {out} --tasks-per-update"
 OFFICIAL = "--env alfworld --data {games} --model models/alfworld-real"
 WARM_START = "-m lab warmstart --env workshop --seed 7 --out {out}"
 
-# Each command has its usual size, which is put at its end. {first} is the first command's run, so
-# choose that command too if you choose one that reads it.
+# Each command ends with a flag, and the number after the colon is that flag's usual value.
+# {first} is the run folder of the first command. A command that reads it cannot run without that.
 SIZES = {
     "grpo.py --env workshop --preset laptop --seed 7 --out {first} --updates": 40,
     "-m lab report {first} --update": 1,
@@ -40,6 +41,7 @@ SIZES = {
     f"grpo.py --env webshop {ONE_UPDATE}": 12,
     f"grpo.py --env searchqa {ONE_UPDATE}": 16,
     # The tiny model spells real passages letter by letter, so these prompts are the longest.
+    # The usual 16 tasks would take minutes, so this command starts from 2.
     f"grpo.py --env searchqa --data {{questions}} {ONE_UPDATE}": 2,
     f"grpo.py --env python {ONE_UPDATE}": 32,
     f"-m recipes.opd {OFFICIAL} --teacher-model models/alfworld-real {ONE_UPDATE}": 64,

@@ -114,7 +114,7 @@ official() {
   done
 }
 
-official-smrc() {  # Each method gets four trials with seed 50, and its best then has seeds from 200.
+official-smrc() {  # Each method gets four trials with seed 50. Its fourth then runs on seeds from 200.
   local on_games=(--env alfworld --data "$games")
   local start=(--model models/alfworld-real)
   local reader=(--model "$out/reader")

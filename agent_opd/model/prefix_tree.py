@@ -131,8 +131,11 @@ def _mask(last_descendant: Tensor) -> Tensor:
     key = torch.arange(row_length, device=last_descendant.device)  # [L] the columns of a row
     query = key[:, None]  # [L, 1]
     causal = torch.where(key <= query, 0.0, -torch.inf)  # [L, L], the same for every row
-    branch_end = last_descendant[:, None, None, :] % row_length  # [R, 1, 1, L], as a column
-    return torch.where(query <= branch_end, causal, -torch.inf)
+    # A key is seen only up to the end of its branch. Places count through all rows, so the
+    # remainder gives the column of that end.
+    branch_end = last_descendant % row_length  # [R, L]
+    is_in_branch = query <= branch_end[:, None, None, :]  # [R, 1, L, L]
+    return torch.where(is_in_branch, causal, -torch.inf)
 
 
 def _cheapest_layout(lengths: list[int], shared_lengths: list[int], hidden_size: int) -> _Layout:
